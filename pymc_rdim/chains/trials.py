@@ -1,0 +1,91 @@
+"""The inner loop, run ahead of the chain in batches, as its trials do not depend on the state."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_rdim.envelopes.envelope import Envelope
+from pymc_rdim.errors import ModelError
+from pymc_rdim.fitting.problem import Problem
+from pymc_rdim.kernels import rejection
+from pymc_rdim.numerics import Array, Rng
+
+
+class Candidates(NamedTuple):
+    """Trials that the inner loop kept, each with a summary of the trials that led up to it."""
+
+    x: Array
+    height: Array
+    log_weight: Array
+    log_uniform: Array
+    n_trials: Array
+    n_nan: Array
+    log_ratio_sum: Array
+
+
+class Trials:
+    """An endless stream of candidates.
+
+    Random numbers are drawn in blocks of fixed sizes, and evaluated only as far as needed, so the
+    candidates are the same however they are asked for.
+
+    Parameters
+    ----------
+    least_batch : int
+        The fewest trials to evaluate together.
+    """
+
+    def __init__(self, problem: Problem, envelope: Envelope, rng: Rng, least_batch: int) -> None:
+        self._problem, self._envelope, self._rng = problem, envelope, rng
+        self._least_batch, self._block = least_batch, 512
+        self._largest_block = max(256, min(2**15, 2**19 // problem.size))
+        self._patience = 50 * envelope.report.trials_per_draw + problem.affordable(5, 2000, 1e6)
+        # Rows that wait to be evaluated, and rows that wait for a kept one to close their run.
+        self._x, self._log_uniforms = np.empty((0, problem.size)), np.empty((0, 2))
+        self._log_ratios, self._is_nan = np.empty(0), np.empty(0, bool)
+        self._ready: list[Candidates] = []
+
+    def take(self, count: int) -> Candidates:
+        """Return the next candidates."""
+        while (missing := count - sum(len(batch.x) for batch in self._ready)) > 0:
+            # A draw takes at least one trial; aiming a little short wastes none.
+            expected = self._envelope.report.trials_per_draw * max(missing - 2 * missing**0.5, 0)
+            self._evaluate(
+                int(max(missing, 0.9 * expected, self._least_batch, len(self._log_ratios) // 8))
+            )
+        columns = [np.concatenate(column) for column in zip(*self._ready, strict=True)]
+        self._ready = [Candidates(*(column[count:] for column in columns))]
+        return Candidates(*(column[:count] for column in columns))
+
+    def _evaluate(self, count: int) -> None:
+        envelope, count = self._envelope, min(count, self._largest_block)
+        while len(self._x) < count:
+            size = self._block = min(2 * self._block, self._largest_block)
+            drawn = self._problem.space.rounded(envelope.density.sample(self._rng, size))
+            self._x = np.concatenate([self._x, drawn])
+            exponentials = self._rng.standard_exponential((size, 2))
+            self._log_uniforms = np.concatenate([self._log_uniforms, -exponentials])
+        x, (inner, outer) = self._x[:count], self._log_uniforms[:count].T
+        height = self._problem.raw_log_density(x)
+        self._x, self._log_uniforms = self._x[count:], self._log_uniforms[count:]
+        with np.errstate(all="ignore"):
+            log_ratio = height - envelope.density.log_density(x)
+        log_ratio[~np.isfinite(log_ratio)] = -np.inf
+        log_weight = log_ratio - envelope.log_c
+        kept = np.flatnonzero(rejection.is_kept(log_weight, inner))
+        ends = np.r_[0, kept + len(self._log_ratios) + 1]
+        ratios, nans = np.r_[self._log_ratios, log_ratio], np.r_[self._is_nan, np.isnan(height)]
+        self._log_ratios, self._is_nan = ratios[ends[-1] :], nans[ends[-1] :]
+        if kept.size:
+            starts, n_trials = ends[:-1], np.diff(ends)
+            peak = np.maximum.reduceat(ratios[: ends[-1]], starts)
+            sums = np.add.reduceat(np.exp(ratios[: ends[-1]] - np.repeat(peak, n_trials)), starts)
+            n_nan = np.add.reduceat(nans[: ends[-1]], starts, dtype=int)
+            kept_rows = x[kept], height[kept], log_weight[kept], outer[kept]
+            self._ready.append(Candidates(*kept_rows, n_trials, n_nan, peak + np.log(sums)))
+        if len(self._log_ratios) > self._patience:
+            raise ModelError(
+                f"The inner loop kept none of {len(self._log_ratios):,} trials in a row, of which "
+                f"{self._is_nan.sum():,} gave NaN. The envelope misses the posterior, or log_c "
+                f"({envelope.log_c:.6g}) is far too high. Leave both out to have them fitted."
+            )

@@ -1,0 +1,1 @@
+"""Normalised densities that serve as envelopes. Nothing here knows PyMC."""

@@ -1,0 +1,111 @@
+"""The flat vector that holds a model's variables."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from pymc_rdim.numerics import Array
+
+
+@dataclass(frozen=True)
+class Space:
+    """Names, shapes and kinds of the variables in a flat vector.
+
+    An integer k is held as any real in [k − ½, k + ½), which makes its mass function a density.
+    An angle is held as any real, and wrapped when it is handed back.
+    """
+
+    names: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[str, ...]
+    angles: tuple[str, ...] = ()
+
+    @cached_property
+    def slices(self) -> tuple[slice, ...]:
+        """Where each variable lies."""
+        ends = list(accumulate(map(prod, self.shapes)))
+        return tuple(map(slice, [0, *ends], ends))
+
+    @property
+    def size(self) -> int:
+        """The number of coordinates."""
+        return self.slices[-1].stop
+
+    def spread(self, values: Any) -> Array:
+        """Repeat one value for each variable over its coordinates."""
+        return np.repeat(values, list(map(prod, self.shapes)))
+
+    @cached_property
+    def is_integer(self) -> Array:
+        """Which coordinates are discrete."""
+        return self.spread([np.dtype(dtype).kind != "f" for dtype in self.dtypes])
+
+    @cached_property
+    def is_angle(self) -> Array:
+        """Which coordinates are periodic."""
+        return self.spread([name in self.angles for name in self.names])
+
+    @cached_property
+    def resolution(self) -> float:
+        """The relative precision of the coarsest floating-point variable."""
+        return float(np.finfo("float32" if "float32" in self.dtypes else "float64").eps)
+
+    def rounded(self, x: Array) -> Array:
+        """Round to what single-precision variables can hold, so h and π see the same point."""
+        if "float32" not in self.dtypes:
+            return x
+        with np.errstate(over="ignore"):
+            return np.where(self.spread(np.array(self.dtypes) == "float32"), x.astype("f4"), x)
+
+    def wrapped(self, x: Array, centre: Any = 0.0) -> Array:
+        """Move angles to within half a turn of the centre."""
+        if not self.angles:
+            return x
+        return np.where(self.is_angle, x - 2 * np.pi * np.rint((x - centre) / (2 * np.pi)), x)
+
+    def split(self, x: Array) -> list[Array]:
+        """Return each variable's values for rows of flat vectors."""
+        x, values = self.wrapped(x), []
+        with np.errstate(all="ignore"):
+            for where, shape, dtype in zip(self.slices, self.shapes, self.dtypes, strict=True):
+                value = x[:, where]
+                if dtype[0] != "f":
+                    kind = np.iinfo("int8" if dtype == "bool" else dtype)
+                    value = np.rint(value).clip(max(kind.min, -(2**53)), min(kind.max, 2**53))
+                values.append(value.astype(dtype).reshape(len(x), *shape))
+        return values
+
+    def flatten(self, point: Mapping[str, Any]) -> Array:
+        """Return the flat vector of a point."""
+        return np.concatenate([np.ravel(point[name]) for name in self.names], dtype=float)
+
+    def labels(self) -> list[str]:
+        """Return a name such as ``beta[0]`` for each coordinate."""
+        return [
+            name + (str(list(index)) if shape else "")
+            for name, shape in zip(self.names, self.shapes, strict=True)
+            for index in np.ndindex(shape)
+        ]
+
+    def owners(self, coordinates: Array) -> str:
+        """Name the variables that hold the marked coordinates."""
+        pairs = zip(self.names, self.slices, strict=True)
+        return ", ".join(repr(name) for name, where in pairs if coordinates[where].any())
+
+    def describe(self, x: Array) -> str:
+        """Write one flat vector out for a message."""
+        pairs = zip(self.names, self.split(x[None]), strict=True)
+        return describe({name: value[0] for name, value in pairs})
+
+
+def describe(point: Mapping[str, Any]) -> str:
+    """Write a point out for a message."""
+    return ", ".join(
+        f"{name}={np.array2string(np.asarray(value), threshold=40, separator=', ', precision=10)}"
+        for name, value in point.items()
+    )

@@ -1,0 +1,1 @@
+"""From a log density to an envelope and its constant. Nothing here knows PyMC."""

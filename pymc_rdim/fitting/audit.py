@@ -1,0 +1,56 @@
+"""Looking for mass where the envelope proposes too little, by moves that do not use it."""
+
+import numpy as np
+
+from pymc_rdim.envelopes.density import Density, Mixture
+from pymc_rdim.envelopes.student import StudentT
+from pymc_rdim.fitting.pool import Pool
+from pymc_rdim.fitting.problem import Problem
+from pymc_rdim.fitting.students import fit_mixture, fit_student
+from pymc_rdim.fitting.walkers import Walkers
+from pymc_rdim.numerics import Array, Rng, flattened, normalise, resample
+
+SUSPECT = np.log(5.0)  # A point is suspect where π exceeds c·h by this much.
+CEILING = np.log(300.0)  # Walkers are drawn towards weights up to this.
+
+
+def find_suspects(
+    problem: Problem, density: Density, log_c: float, pool: Pool, thorough: bool, rng: Rng
+) -> Array:
+    """Walk from the pool's points towards high weights; return the suspect points visited."""
+    problem.announce("auditing")
+    if thorough:
+        count, steps = problem.affordable(0.001, 64, 400), 24 if problem.is_costly else 64
+    else:
+        count, steps = problem.affordable(0.0003, 32, 128), 8 if problem.is_costly else 12
+    weights, _ = flattened(pool.log_weights, min(count, len(pool.x) / 2))
+    guides = pool.x[resample(weights, 4 * count, rng)]
+    rows = resample(weights, 8 * count, rng)
+    walkers = Walkers(problem, pool.x[rows], pool.height[rows], rng)
+    suspects, pull = [np.empty((0, problem.size))], np.zeros(len(rows))
+    for step in range(0, steps + 1, 4):
+        log_weights = walkers.height - density.log_density(walkers.x) - log_c
+        if step:
+            suspects.append(walkers.x[log_weights > SUSPECT])
+        if step == steps:
+            break
+        # Splitting: walkers that climb in weight multiply, so rare regions are soon crowded.
+        lure = log_weights.clip(-3, CEILING)
+        rows = resample(normalise(lure - pull), count, rng)
+        walkers.keep(rows)
+        pull = lure[rows]
+        for _ in range(4):
+            walkers.step(lambda x, height: height, walkers.x if step > 8 and step % 8 else guides)
+    return np.unique(np.concatenate(suspects), axis=0)
+
+
+def cover(suspects: Array, bulk: StudentT) -> Mixture:
+    """Return a density around the suspects, whose trials will show how much mass is there."""
+    count, size = suspects.shape
+    if count > 4 * size + 10:
+        weights = np.full(count, 1 / count)
+        fitted = fit_mixture(suspects, weights, most=6, sweeps=1).parts()
+        fitted.append((0.3, fit_student(suspects, weights)))
+        return Mixture.of((w, t.widened(1.25, min(t.df, 5.0))) for w, t in fitted)  # type: ignore[attr-defined]
+    centres = suspects[:: max(1, count // 3)]
+    return Mixture.of((1, StudentT(x, bulk.factor * s, 4.0)) for x in centres for s in (0.2, 0.8))

@@ -1,0 +1,79 @@
+"""Choosing c, which trades trials per draw against correlation between draws."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_rdim.numerics import Array
+
+UNREACHED = 10.0  # Where π exceeds c·h by this factor, a chain rarely arrives and long stays.
+WANTED_TIME = 1.4  # The autocorrelation time that counts as near-independent.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A constant and what it predicts; ``seconds`` is the cost of one effective draw."""
+
+    log_c: float
+    trials: float
+    autocorrelation_time: float
+    unreached_mass: float
+    seconds: float
+
+
+def choose_constant(
+    log_ratios: Array,
+    weights: Array,
+    log_evidence: float,
+    trial_seconds: float,
+    fixed_seconds: float,
+    log_c: float | None = None,
+    most_trials: float | None = None,
+) -> Plan:
+    """Choose c for effective draws per second, then raise it to near-independence if affordable.
+
+    Parameters
+    ----------
+    log_ratios, weights : array
+        log(π/h) at a weighted sample of π.
+    log_evidence : float
+        log ∫π.
+    trial_seconds, fixed_seconds : float
+        The cost of a trial, and all other costs as shared among the draws.
+    log_c : float, optional
+        Predict for this constant, with no choice.
+    most_trials : float, optional
+        A limit on trials per draw, in place of one that follows from their cost.
+    """
+    mass, edges = np.histogram(
+        (log_ratios - log_evidence).clip(-6, 18), 480, (-6, 18), weights=weights
+    )
+    ratios = np.exp(edges[:-1] + 0.025)[mass > 0]
+    mass = mass[mass > 0] / mass.sum()
+    most_trials = most_trials or float(np.clip(4e-3 / trial_seconds, 25, 1000))
+    constants = np.exp(np.arange(-0.3, np.log(most_trials), 0.05))
+    if log_c is not None:
+        constants = np.exp([np.clip(log_c - log_evidence, -50, 50)])
+    # With W = max(1, w) and p = E[1/W] under π, a trial is kept with probability p / c, and the
+    # chain leaves x with probability E[min(1/W, 1/W(x))] / p.
+    inverse = np.minimum(1, constants[:, None] / ratios)
+    dominated = inverse @ mass
+    above = dominated[:, None] - np.cumsum(mass * inverse, axis=1)
+    leaving = (np.cumsum(mass) * inverse + np.maximum(above, 0)) / dominated[:, None]
+    # Longer stays than a run shows are counted as unreached mass.
+    times = (2 / np.maximum(leaving, 1e-3) - 1) @ mass
+    trials = constants / dominated
+    unreached = (inverse < 1 / UNREACHED) @ mass
+    seconds = (trials * trial_seconds + fixed_seconds) * times
+    seconds[1:][trials[1:] > most_trials] = np.inf
+    best = int(np.argmin(seconds))
+    safe = (times <= WANTED_TIME) & ((inverse < 3 / UNREACHED) @ mass < 5e-4)
+    limit = 1.15 if trial_seconds >= 1e-2 and times[best] < 2 else 4
+    while (
+        not safe[best] and best + 1 < len(constants) and seconds[best + 1] < limit * seconds.min()
+    ):
+        best += 1
+    return Plan(
+        float(np.log(constants[best]) + log_evidence) if log_c is None else log_c,
+        *(float(values[best]) for values in (trials, times, unreached, seconds)),
+    )

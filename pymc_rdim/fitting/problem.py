@@ -1,0 +1,77 @@
+"""What the fit knows of a posterior."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pymc_rdim.envelopes.space import Space
+from pymc_rdim.envelopes.student import Independent
+from pymc_rdim.numerics import Array
+
+COSTLY_SECONDS = 1e-4
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A log density with what is known of it beforehand.
+
+    Attributes
+    ----------
+    evaluate : callable
+        The unnormalised log density of each row; NaN counts as zero density.
+    reference : Independent
+        Roughly the prior: where to look for mass.
+    starts : array
+        The initial point, then any hints.
+    cost : float
+        Seconds for one point, judged from the graph. It sets how much effort is affordable.
+    unbounded : array of bool
+        Coordinates whose prior is improper.
+    gradient : callable
+        The gradient at each row, or None where there is none.
+    terms : callable, optional
+        The elementwise terms of the log density, with shape (row, term).
+    angle_centre : array, optional
+        Once set, the density is zero more than half a turn from it.
+    announce : callable
+        Hears which stage the fit is in.
+    """
+
+    evaluate: Callable[[Array], Array]
+    space: Space
+    reference: Independent
+    starts: Array
+    cost: float
+    unbounded: Array
+    gradient: Callable[[Array], Array | None] = lambda x: None
+    terms: Callable[[Array], Array] | None = None
+    angle_centre: Array | None = None
+    announce: Callable[[str], None] = field(default=lambda stage: None)
+
+    @property
+    def size(self) -> int:
+        """The number of coordinates."""
+        return self.space.size
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether evaluations, and not the fit's own arithmetic, take the time."""
+        return self.cost > COSTLY_SECONDS
+
+    def affordable(self, seconds: float, least: float, most: float) -> int:
+        """Return how many evaluations fit in a time, within limits."""
+        return int(max(least, min(seconds / self.cost, most)))
+
+    def raw_log_density(self, x: Array) -> Array:
+        """Return the log density of each row, NaN included."""
+        if not self.space.angles or self.angle_centre is None:
+            return self.evaluate(x)
+        inside = (self.space.wrapped(x, self.angle_centre) == x).all(axis=1)
+        result = np.full(len(x), -np.inf)
+        result[inside] = self.evaluate(x[inside])
+        return result
+
+    def log_density(self, x: Array) -> Array:
+        """Return the log density of each row, with −inf for NaN."""
+        return np.fmax(self.raw_log_density(x), -np.inf)

@@ -1,0 +1,230 @@
+"""The search for modes: dispersed probes, and climbs from those that nothing known explains."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pymc_rdim.envelopes.student import StudentT
+from pymc_rdim.errors import ModelError
+from pymc_rdim.fitting.climb import Climbers, climb
+from pymc_rdim.fitting.problem import Problem
+from pymc_rdim.numerics import Array, Rng, log_sum_exp
+
+NEGLIGIBLE = 12.0  # A mode this many nats of mass below the best is dropped.
+MAX_MODES = 64
+MAX_WAVES = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Peak:
+    """Where a climb ended, with the Laplace approximation there.
+
+    It is ``regular`` if the surface there is a quadratic maximum, not a wall, ridge or spike.
+    """
+
+    height: float
+    laplace: StudentT
+    regular: bool
+
+    @property
+    def log_mass(self) -> float:
+        """Laplace's estimate of the log of the mass."""
+        return (
+            self.height + self.laplace.log_volume + len(self.laplace.mean) / 2 * np.log(2 * np.pi)
+        )
+
+
+@dataclass
+class Survey:
+    """The distinct peaks found so far, heaviest first."""
+
+    problem: Problem
+    peaks: list[Peak] = field(default_factory=list)
+    is_complete: bool = True
+
+    @property
+    def heavy(self) -> list[Peak]:
+        """The peaks that may carry mass."""
+        floor = self.peaks[0].log_mass - NEGLIGIBLE
+        return [peak for peak in self.peaks if peak.log_mass > floor][:MAX_MODES]
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether quadratic maxima account for everything that was seen to be high."""
+        top = self.peaks[0]
+        rivals = self.heavy + [peak for peak in self.peaks if peak.height > top.height]
+        return all(peak.regular for peak in rivals)
+
+    def _squared_radius(self, peak: Peak, x: Array) -> Array:
+        return peak.laplace.squared_radius(self.problem.space.wrapped(x, peak.laplace.mean))
+
+    def is_known(self, x: Array, height: Array) -> Array:
+        """Say which points lie in the bulk of a known mode, no higher than it predicts."""
+        size, known = self.problem.size, np.zeros(len(x), bool)
+        for peak in self.peaks:
+            if peak.regular:
+                radius = self._squared_radius(peak, x)
+                inside = radius < size + 2 * np.sqrt(2 * size)
+                known |= inside & (height < peak.height - radius / 4 + 0.5)
+        return known
+
+    def surprise(self, x: Array, height: Array) -> Array:
+        """Return each point's excess over the known modes' quadratics, as a share of their drop."""
+        parts = [peak.height - self._squared_radius(peak, x) / 2 for peak in self.peaks[:MAX_MODES]]
+        predicted = log_sum_exp(np.array(parts), axis=0)
+        drop = max(peak.height for peak in self.peaks) - predicted
+        return np.nan_to_num((height - predicted) / (np.abs(drop) + 5), nan=-1.0)
+
+    def add(self, climbers: Climbers, finished: Array) -> list[Peak]:
+        """Record where climbs ended; return the peaks that are new."""
+        new = []
+        for i in np.lexsort((-climbers.height, ~climbers.regular)):
+            x, height = climbers.x[i : i + 1], climbers.height[i : i + 1]
+            if not finished[i] or climbers.merged[i] or not np.isfinite(climbers.frame[i]).all():
+                continue
+            laplace = StudentT.from_frame(x[0], climbers.frame[i], max(10, 2 * self.problem.size))
+            repeated = any(self._squared_radius(peak, x)[0] < 1 for peak in self.peaks)
+            merged = not climbers.regular[i] and self.is_known(x, height)[0]
+            if np.isfinite(laplace.log_volume) and not repeated and not merged:
+                new.append(Peak(float(height[0]), laplace, bool(climbers.regular[i])))
+                self.peaks.append(new[-1])
+        self.peaks.sort(key=lambda peak: -peak.log_mass)
+        return new
+
+    def follow(self, x: Array, height: Array) -> list[Peak]:
+        """Climb from more points; return the new peaks."""
+        frame = (
+            self.peaks[0].laplace.factor if self.peaks[0].regular else _first_frame(self.problem)
+        )
+        climbers = climb(self.problem, x, height, frame, self.is_known)
+        return self.add(climbers, np.ones(len(x), bool))
+
+
+def scatter(problem: Problem, rng: Rng, count: int) -> Array:
+    """Return points spread over the prior at several scales, as a prior is often far too wide."""
+    reference = problem.reference
+    scale = np.where(reference.boxed, 1.0, rng.choice([1.0, 1.0, 0.6, 0.35, 0.15], (count, 1)))
+    scale = np.where(
+        problem.unbounded & ~reference.boxed, 10 ** rng.uniform(-1, 0.7, (count, 1)), scale
+    )
+    z = rng.standard_normal((count, problem.size))
+    z[:, reference.boxed] = rng.uniform(-1, 1, (count, reference.boxed.sum()))
+    return reference.centre + reference.scale * scale * z
+
+
+def finite_points(problem: Problem, rng: Rng) -> tuple[Array, Array]:
+    """Return the starts and dispersed points, with their log densities, some of them finite."""
+    size = problem.size
+    count = problem.affordable(0.002, min(32 + 8 * size, 256), 1000)
+    x = np.concatenate([problem.starts, scatter(problem, rng, count)])
+    height = problem.log_density(x)
+    for attempt in range(1, 9):
+        if np.isfinite(height).any():
+            return x, height
+        count = problem.affordable(0.2, 250, 2e6 / size)
+        near = problem.starts[rng.integers(len(problem.starts), size=count)]
+        spread = 10 ** rng.uniform(-attempt, attempt / 3, (count, 1)) * problem.reference.scale
+        more = [near + spread * rng.standard_normal(near.shape), scatter(problem, rng, count)]
+        x = np.concatenate([problem.starts, *more])
+        height = problem.log_density(x)
+    raise ModelError(
+        f"The log density is -inf or NaN at the initial point ({problem.space.describe(x[0])}) "
+        "and at thousands of points around it. Check the model with model.debug(), or give an "
+        "initval where the density is positive."
+    )
+
+
+def _first_frame(problem: Problem) -> Array:
+    return np.diag(0.1 * problem.reference.scale)
+
+
+def first_peaks(problem: Problem, x: Array, height: Array) -> Survey:
+    """Climb from the starts and the best of the dispersed points."""
+    problem.announce("searching for modes")
+    climbs = 1 if problem.size > 30 else 2
+    chosen = np.union1d(np.arange(len(problem.starts)), np.argsort(-height)[:climbs])
+    chosen = chosen[np.isfinite(height[chosen])]
+    climbers = climb(problem, x[chosen], height[chosen], _first_frame(problem))
+    survey = Survey(problem)
+    paused = ~climbers.regular & climbers.regular.any()
+    survey.add(climbers, ~paused)
+    if paused.any():
+        survey.follow(climbers.x[paused], climbers.height[paused])
+    if not survey.peaks:
+        best = chosen[np.argmax(height[chosen])]
+        laplace = StudentT(x[best], _first_frame(problem), 10.0)
+        survey.peaks.append(Peak(float(height[best]), laplace, regular=False))
+    return survey
+
+
+def search(problem: Problem, x: Array, height: Array, rng: Rng) -> Survey:
+    """Find the modes, working harder for as long as new ones with mass turn up."""
+    survey, size = first_peaks(problem, x, height), problem.size
+    quiet = 0
+    for wave in range(MAX_WAVES):
+        several = sum(peak.regular for peak in survey.heavy) > 1
+        rugged = len(survey.peaks) > 1
+        seconds = 0.25 if several else 0.06 if rugged else 0.012
+        least = min(20 * size**2 + 80, 2000 if problem.cost >= 1e-2 else 200)
+        count = problem.affordable(seconds, least, 1e6 / size)
+        probes = np.concatenate(
+            [scatter(problem, rng, count), _near_modes(survey, rng, count // 3)]
+        )
+        heights = problem.log_density(probes)
+        if wave == 0:
+            probes, heights = np.concatenate([x, probes]), np.concatenate([height, heights])
+        climbs = int(np.clip(seconds / (problem.cost * 10 * size**2), 2 if size > 20 else 6, 48))
+        chosen = _promising(survey, probes, heights, climbs, rng)
+        new = survey.follow(probes[chosen], heights[chosen]) if len(chosen) else []
+        found = any(peak.regular and peak in survey.heavy for peak in new)
+        quiet = 0 if found else quiet + 1
+        patience = 3 if several and not problem.is_costly else 1
+        first_sign = not rugged and len(survey.peaks) > 1 and not problem.is_costly
+        if (quiet >= patience and not first_sign) or len(survey.heavy) >= MAX_MODES:
+            break
+    survey.is_complete = quiet > 0 and sum(peak.regular for peak in survey.heavy) < MAX_MODES
+    return survey
+
+
+def _near_modes(survey: Survey, rng: Rng, count: int) -> Array:
+    """Return points where further modes tend to be: around, between and opposite known ones."""
+    peaks, centre = survey.heavy, survey.problem.reference.centre
+    means = np.array([peak.laplace.mean for peak in peaks])
+    first, second = rng.integers(len(peaks), size=(2, count))
+    noise = rng.standard_normal((count, len(centre)))
+    offsets = noise @ peaks[0].laplace.factor.T
+    reach = 10 ** rng.uniform(0.4, 1.5, (count, 1))
+    prior_reach = np.abs(offsets / survey.problem.reference.scale).max(axis=1, keepdims=True)
+    bounded = np.where(survey.problem.unbounded.all(), reach, np.minimum(reach, 3 / prior_reach))
+    around = means[first] + bounded * offsets
+    mirrored = centre + (means[first] - centre) * rng.choice([-1, 1], noise.shape) + offsets
+    # Relabelling the components of a mixture permutes the entries of every vector alike.
+    permuted = means[first] + offsets
+    orders: dict[int, Array] = {}
+    for where in survey.problem.space.slices:
+        length = where.stop - where.start
+        order = orders.setdefault(length, rng.random((count, length)).argsort(axis=1))
+        permuted[:, where] = np.take_along_axis(permuted[:, where], order, axis=1)
+    scale = np.sqrt(np.mean(((means - centre) / survey.problem.reference.scale) ** 2))
+    spread = min(scale, 1.5) * survey.problem.reference.scale
+    among = np.where(rng.random((count, 1)) < 0.5, centre, (means[first] + means[second]) / 2)
+    among = among + spread * noise * rng.uniform(0.3, 1, (count, 1))
+    kind = rng.choice(4, count, p=[0.3, 0.1, 0.1, 0.5])
+    return np.stack([around, mirrored, permuted, among])[kind, np.arange(count)]
+
+
+def _promising(survey: Survey, x: Array, height: Array, count: int, rng: Rng) -> Array:
+    """Pick probes to climb from: the most surprising, the highest, and some at random."""
+    surprise = survey.surprise(x, height)
+    # A point that the known quadratics predict lies on their slopes.
+    open_rows = np.flatnonzero(np.isfinite(height) & (np.abs(surprise) > 0.01))
+    open_rows = open_rows[~survey.is_known(x[open_rows], height[open_rows])]
+    distance = np.min([survey._squared_radius(p, x[open_rows]) for p in survey.heavy], axis=0)
+    distant = open_rows[distance > 36 + 4 * survey.problem.size]
+    rankings = [
+        open_rows[np.argsort(-surprise[open_rows])],
+        distant[np.argsort(-height[distant])],
+        rng.permutation(open_rows[height[open_rows] >= np.median(height)]),
+    ]
+    share = -(-count // 3)
+    return np.unique(np.concatenate([ranking[:share] for ranking in rankings]))

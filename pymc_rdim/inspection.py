@@ -1,0 +1,104 @@
+"""Fitting an envelope by itself, and looking at it."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from pymc_rdim.envelopes.envelope import Envelope
+from pymc_rdim.errors import ModelError
+from pymc_rdim.numerics import Array
+from pymc_rdim.results.plots import plot_trials
+from pymc_rdim.steps.rejection import RejectionIndependenceMH
+from pymc_rdim.target.fitted import fit_target
+from pymc_rdim.target.problem import hints_from
+from pymc_rdim.target.recorded import Recorded
+from pymc_rdim.target.target import Target, value_variables
+
+
+def fit_envelope(
+    vars: Any = None,
+    *,
+    initvals: Any = None,
+    executor: Executor | None = None,
+    progressbar: bool = True,
+    model: pm.Model | None = None,
+    rng: Any = None,
+    compile_kwargs: dict[str, Any] | None = None,
+) -> Envelope:
+    """Fit an envelope and its constant, to inspect, save, or pass as ``envelope=``.
+
+    Parameters
+    ----------
+    vars : variable or list of variables, optional
+        All free variables by default. Any others are held at their initial values.
+    initvals : dict or list of dicts, optional
+        Hints of where mass lies, in the form that ``pm.sample`` takes.
+    executor : concurrent.futures.Executor, optional
+        Evaluates the likelihood.
+    progressbar : bool, default True
+        Whether a fit that takes more than two seconds shows its progress.
+    model : pymc.Model, optional
+    rng : int or Generator, optional
+        The fit is repeatable without it.
+    compile_kwargs : dict, optional
+        With a ``"mode"``, such as ``"JAX"``, PyTensor compiles the batched graph.
+
+    Returns
+    -------
+    Envelope
+    """
+    model = pm.modelcontext(model)
+    target = Target(model, value_variables(model, vars), None, compile_kwargs, executor)
+    generator = np.random.default_rng(0 if rng is None else rng)
+    return fit_target(
+        target, generator, None, None, hints_from(target, initvals), progressbar
+    ).envelope
+
+
+def plot_envelope(
+    idata: Any,
+    envelope: Envelope | RejectionIndependenceMH,
+    *,
+    var_names: Sequence[str] | str | None = None,
+    coords: dict[str, Any] | None = None,
+    model: pm.Model | None = None,
+) -> Array:
+    """Plot marginals and pairs of the posterior against the envelope, with undominated draws marked.
+
+    Parameters
+    ----------
+    idata : DataTree or InferenceData
+    envelope : RejectionIndependenceMH or Envelope
+        The step that made the run, or its envelope.
+    var_names : list of str, optional
+        Free variables to show. The first six scalars by default.
+    coords : dict, optional
+        For each dimension, the labels to show.
+    model : pymc.Model, optional
+        Needed, here or as the context, for an `Envelope` of transformed variables.
+
+    Returns
+    -------
+    array of Axes
+    """
+    if isinstance(envelope, RejectionIndependenceMH):
+        envelope, model = envelope.envelope, envelope.model
+    if not isinstance(envelope, Envelope):
+        raise TypeError("Call plot_envelope(idata, step), with the step or its Envelope second.")
+    x = envelope.density.sample(
+        np.random.default_rng(0), 20_000 if envelope.space.size < 200 else 2000
+    )
+    x, space = x[np.isfinite(x).all(axis=1)], envelope.space
+    trials = dict(zip(space.names, space.split(x), strict=True))
+    if any(name.endswith("__") for name in space.names):
+        model = model or pm.Model.get_context(error_if_none=False)
+        if model is None:
+            raise ModelError(
+                "plot_envelope needs the model to undo transforms: pass model=, or the step."
+            )
+        target = Target(model, [v for v in model.value_vars if v.name in space.names])
+        trials = Recorded(target, [])(x)
+    return plot_trials(idata, trials, var_names, coords)

@@ -1,0 +1,1 @@
+"""The two transitions, as pure functions."""

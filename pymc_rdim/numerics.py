@@ -1,0 +1,68 @@
+"""Small array helpers that every layer uses."""
+
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
+
+Array = NDArray[Any]
+Rng = np.random.Generator
+
+
+def log_sum_exp(values: Array, axis: int | None = None) -> Any:
+    """Return log Σ exp. SciPy's version costs ten times as much on small arrays."""
+    peak = np.max(values, axis=axis, keepdims=True)
+    peak = np.where(np.isfinite(peak), peak, 0.0)
+    with np.errstate(divide="ignore"):
+        return np.log(np.exp(values - peak).sum(axis=axis)) + peak.squeeze(axis=axis)
+
+
+def normalise(log_weights: Array) -> Array:
+    """Return weights that sum to one."""
+    weights = np.exp(log_weights - log_weights.max())
+    return weights / weights.sum()
+
+
+def effective_size(weights: Array) -> float:
+    """Return Kish's effective sample size."""
+    return float(weights.sum() ** 2 / (weights @ weights))
+
+
+def flattened(log_weights: Array, size: float) -> tuple[Array, float]:
+    """Raise weights to the largest power, at most one, that leaves this effective size."""
+    finite = np.isfinite(log_weights)
+    low, high = -60.0, 0.0
+    weights = np.zeros(len(log_weights))
+    if effective_size(normalise(log_weights[finite])) >= size:
+        low = 0.0
+    else:
+        for _ in range(16):
+            middle = (low + high) / 2
+            if effective_size(normalise(np.exp(middle) * log_weights[finite])) >= size:
+                low = middle
+            else:
+                high = middle
+    weights[finite] = normalise(np.exp(low) * log_weights[finite])
+    return weights, float(np.exp(low))
+
+
+def resample(weights: Array, size: int, rng: Rng) -> Array:
+    """Return row indices by systematic resampling."""
+    cumulative = np.cumsum(weights)
+    return np.searchsorted(cumulative, (np.arange(size) + rng.random()) / size * cumulative[-1])
+
+
+def weighted_quantile(values: Array, weights: Array, levels: Any) -> Array:
+    """Return quantiles of a weighted sample."""
+    return np.quantile(values, levels, axis=0, weights=weights, method="inverted_cdf")
+
+
+_thread_pools = cache(ThreadpoolController)
+
+
+def serial_blas() -> AbstractContextManager[Any]:
+    """Hold BLAS to one thread: the products here are small, and workers share the cores."""
+    return _thread_pools().limit(limits=1, user_api="blas")

@@ -1,0 +1,1 @@
+"""What can be read from a finished run. Nothing here knows PyMC."""

@@ -1,0 +1,190 @@
+"""The marginal likelihood from the inner trials, and model comparison."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_rdim.numerics import Array, normalise
+from pymc_rdim.results import statistics
+from pymc_rdim.results.diagnostics import disagreement, mean_ratio
+from pymc_rdim.results.problems import rejection_problems
+
+MIN_DRAWS = 100
+MAX_MCSE = 0.1
+MAX_SHARE_OF_VARIANCE = 0.5
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """An estimate of log p(data).
+
+    Attributes
+    ----------
+    estimate, mcse : float
+        The log marginal likelihood and its Monte Carlo standard error.
+    reasons : list of str
+        Why the estimate cannot be relied on, if it cannot.
+    """
+
+    estimate: float
+    mcse: float
+    reasons: list[str]
+
+    @property
+    def reliable(self) -> bool:
+        """Whether the estimate and its error can be taken at face value."""
+        return not self.reasons
+
+    def __str__(self) -> str:
+        headline = f"log marginal likelihood {self.estimate:.3f} ± {self.mcse:.3f}"
+        return "\n- ".join([headline + (", unreliable:" if self.reasons else ""), *self.reasons])
+
+
+def log_marginal_likelihood(idata: Any) -> Evidence:
+    """Estimate log p(data) from the trials behind a run's draws, with no further likelihood calls.
+
+    The prior is normalised first. A ``Potential`` counts as part of the likelihood.
+
+    Parameters
+    ----------
+    idata : DataTree or InferenceData
+        A run in which one `RejectionIndependenceMH` step sampled every variable. It may be thinned
+        or sliced by position.
+
+    Returns
+    -------
+    Evidence
+        With ``.estimate``, ``.mcse``, ``.reliable`` and ``.reasons``.
+
+    Raises
+    ------
+    ValueError
+        If a prior is improper, or the step sampled only some of the variables.
+    """
+    whole = [s for s in statistics.read_rejection(idata) if np.all(s["rdim_whole_model"])]
+    if not whole:
+        raise ValueError(
+            "The step sampled only some of the model's variables, so its trials say nothing of the "
+            "marginal likelihood. Give it all of them: pm.sample(step=RejectionIndependenceMH())."
+        )
+    stats, prefix = whole[0], statistics.IMPROPER_PREFIX
+    if improper := [name.removeprefix(prefix) for name in stats if name.startswith(prefix)]:
+        raise ValueError(
+            f"The prior of {', '.join(map(repr, improper))} is improper, so the model has no "
+            "marginal likelihood. Give it a proper prior."
+        )
+    sums, trials = stats["rdim_log_ratio_sum"].ravel(), stats["rdim_n_trials"].ravel()
+    sums, trials = sums[trials > 0], trials[trials > 0]
+    estimate, mcse = mean_ratio(sums, trials)
+    problems = rejection_problems(stats)
+    reasons = [text for kind, text in problems.items() if kind not in ("sticky", "nan")]
+    reasons += disagreement(stats) + _noise_reasons(sums, trials, estimate, mcse)
+    log_prior_mass, prior_mcse = (
+        stats[f"rdim_log_prior_mass{end}"].flat[0] for end in ("", "_mcse")
+    )
+    if np.isnan(log_prior_mass):
+        log_prior_mass = prior_mcse = 0.0
+        reasons.append(
+            "The prior is not normalised, and its constant could not be estimated; the estimate "
+            "leaves it out. Use priors with their default transforms."
+        )
+    # Mass that the audit found unreached is mass that the trials may have missed.
+    mcse = float(
+        np.sqrt(mcse**2 + prior_mcse**2 + np.nan_to_num(stats["rdim_unreached_mass"].max()) ** 2)
+    )
+    return Evidence(float(estimate - log_prior_mass), mcse, reasons)
+
+
+def _noise_reasons(sums: Array, trials: Array, estimate: float, mcse: float) -> list[str]:
+    if len(sums) < MIN_DRAWS:
+        return [f"{len(sums)} draws are too few to judge the error. Take at least {MIN_DRAWS}."]
+    squares = (np.exp(sums - estimate) - trials) ** 2
+    is_lumpy = squares.max() > MAX_SHARE_OF_VARIANCE * squares.sum() and mcse > 0.02
+    if mcse > MAX_MCSE or (is_lumpy and statistics.pareto_k(sums) > 0.7):
+        return ["A few trials carry the estimate, so its error is uncertain. Take more draws."]
+    return []
+
+
+def compare(
+    runs: Mapping[str, Any], prior_odds: Mapping[str, float] | Sequence[float] | None = None
+) -> pd.DataFrame:
+    """Compare models by their marginal likelihoods.
+
+    Parameters
+    ----------
+    runs : mapping
+        From a name to the result of sampling that model. All must have the same observed data.
+    prior_odds : mapping or sequence, optional
+        A positive weight for each model. Equal by default.
+
+    Returns
+    -------
+    DataFrame
+        One row for each model, most probable first, with ``log_evidence``, ``log_bayes_factor``
+        (against the first row) and ``probability``, the ``_mcse`` of each, and ``reliable``.
+        An unreliable estimate comes last with no Bayes factor, and then no model has a probability.
+    """
+    if not isinstance(runs, Mapping) or not runs:
+        raise TypeError('compare takes a dict of runs: compare({"a": idata_a, "b": idata_b}).')
+    _refuse_different_data(runs)
+    results = {}
+    for name, idata in runs.items():
+        try:
+            results[name] = log_marginal_likelihood(idata)
+        except ValueError as error:
+            raise ValueError(f"Model {name!r}: {error}") from error
+        if not results[name].reliable:
+            warnings.warn(f"Model {name!r} is not ranked: {results[name]}", stacklevel=2)
+    table = pd.DataFrame(
+        [(result.estimate, result.mcse, result.reliable) for result in results.values()],
+        index=list(runs),
+        columns=["log_evidence", "log_evidence_mcse", "reliable"],
+    )
+    table["score"] = table.log_evidence + np.log(_odds(list(runs), prior_odds))
+    table = table.sort_values(["reliable", "score"], ascending=False)
+    variance = table.log_evidence_mcse.to_numpy() ** 2
+    factor_error = pd.Series(np.sqrt(np.r_[0, variance[1:] + variance[0]]), table.index)
+    table["log_bayes_factor"] = (table.log_evidence - table.log_evidence.iloc[0]).where(
+        table.reliable
+    )
+    table["log_bayes_factor_mcse"] = factor_error.where(table.reliable)
+    probability = normalise(table.pop("score").to_numpy()) * (1 if table.reliable.all() else np.nan)
+    jacobian = np.diag(probability) - np.outer(probability, probability)
+    table["probability"], table["probability_mcse"] = probability, np.sqrt(jacobian**2 @ variance)
+    table["reliable"] = table.pop("reliable")
+    return table
+
+
+def _odds(names: list[str], prior_odds: Any) -> Array:
+    if prior_odds is None:
+        return np.ones(len(names))
+    given = dict(prior_odds) if hasattr(prior_odds, "keys") else dict(zip(names, prior_odds))  # noqa: B905
+    odds = np.array([given.get(name, np.nan) for name in names], dtype=float)
+    if len(prior_odds) != len(names) or not np.all(np.isfinite(odds) & (odds > 0)):
+        raise ValueError(f"prior_odds must give one positive number for each of {names}.")
+    return odds
+
+
+def _refuse_different_data(runs: Mapping[str, Any]) -> None:
+    """Compare the observed values, however they are named, ordered or split among variables."""
+    observed = {}
+    for name, idata in runs.items():
+        dataset = statistics.group(idata, "observed_data")
+        arrays = (
+            [] if dataset is None else [v.to_numpy().ravel() for v in dataset.data_vars.values()]
+        )
+        values = np.sort(np.concatenate([[], *arrays]))
+        observed[name] = values[~np.isnan(values)]
+    # A likelihood written as a Potential records no data, so it cannot be checked.
+    recorded = [(name, values) for name, values in observed.items() if len(values)]
+    for name, values in recorded[1:]:
+        first, expected = recorded[0]
+        if values.shape != expected.shape or not np.allclose(values, expected, rtol=2e-7, atol=0):
+            raise ValueError(
+                f"Models {first!r} and {name!r} were fitted to different data, so their marginal "
+                "likelihoods cannot be compared. Observe the same values, on the same scale, in both."
+            )

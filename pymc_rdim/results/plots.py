@@ -1,0 +1,148 @@
+"""Pictures of a run beside its envelope. They need matplotlib, the ``plot`` extra."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from pymc_rdim.numerics import Array
+from pymc_rdim.results import statistics
+
+POSTERIOR, ENVELOPE, UNDOMINATED = "#2b6cb0", "#9aa0a6", "#d1495b"
+MAX_PANELS, MAX_POINTS = 6, 4000
+
+
+def _columns(
+    posterior: Any, trials: dict[str, Array], var_names: Any, coords: Any
+) -> list[tuple[str, Array, Array]]:
+    """Return a label, the draws and the trials for each scalar to show."""
+    available = [name for name in trials if name in posterior]
+    names = [var_names] if isinstance(var_names, str) else list(var_names or available)
+    columns = []
+    for name in names:
+        if name not in available:
+            raise ValueError(f"Cannot plot {name!r}. Choose var_names from {available}.")
+        array = posterior[name].transpose("chain", "draw", ...)
+        dims = array.dims[2:]
+        for index in product(*(range(array.sizes[dim]) for dim in dims)):
+            labels = [array[dim].to_numpy()[i] for dim, i in zip(dims, index, strict=True)]
+            wanted = (
+                np.isin(label, (coords or {}).get(dim, label))
+                for dim, label in zip(dims, labels, strict=True)
+            )
+            if all(wanted):
+                label = f"{name}[{', '.join(map(str, labels))}]" if dims else name
+                columns.append(
+                    (label, array.to_numpy()[(..., *index)].ravel(), trials[name][(..., *index)])
+                )
+    if not columns:
+        raise ValueError(f"coords={coords} selects nothing from {names}.")
+    return columns if var_names and len(columns) <= 2 * MAX_PANELS else columns[:MAX_PANELS]
+
+
+def plot_trials(
+    idata: Any, trials: dict[str, Array], var_names: Sequence[str] | str | None, coords: Any
+) -> Array:
+    """Draw marginals and pairs of a run against trials from its envelope; return the axes."""
+    import matplotlib.pyplot as plt
+
+    columns = _columns(statistics.group(idata, "posterior"), trials, var_names, coords)
+    outside = ~statistics.read_rejection(idata)[0]["rdim_dominated"].ravel().astype(bool)
+    shown = np.arange(len(outside)) % -(-len(outside) // MAX_POINTS) == 0
+    size = len(columns)
+    width = max(5.0, 2.1 * size)
+    figure, axes = plt.subplots(
+        size, size, figsize=(width, 0.9 * width), squeeze=False, layout="constrained"
+    )
+    limits = []
+    for _, draws, _ in columns:
+        low, high = np.quantile(draws.astype(float), [0.002, 0.998])
+        margin = 0.25 * (high - low) or 1.0
+        limits.append((low - margin, high + margin))
+    for row, column in product(range(size), repeat=2):
+        ax, (label, draws, drawn) = axes[row, column], columns[column]
+        if column > row:
+            ax.remove()
+            continue
+        if column == row:
+            _marginal(ax, draws, drawn, outside, limits[column])
+        else:
+            y_label, y_draws, y_drawn = columns[row]
+            dots = {"s": 3, "linewidths": 0, "rasterized": True}
+            ax.scatter(drawn[:MAX_POINTS], y_drawn[:MAX_POINTS], color=ENVELOPE, alpha=0.5, **dots)
+            ax.scatter(draws[shown], y_draws[shown], color=POSTERIOR, alpha=0.4, **dots)
+            marked = shown & outside
+            ax.scatter(draws[marked], y_draws[marked], color=UNDOMINATED, **dots | {"s": 7})
+            ax.set(ylim=limits[row], ylabel=y_label if column == 0 else None)
+        ax.set(xlim=limits[column], xlabel=label if row == size - 1 else None)
+        ax.tick_params(labelbottom=row == size - 1, labelleft=column == 0 < row, labelsize=8)
+        ax.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="upper right", frameon=False)
+    return axes
+
+
+def _marginal(
+    ax: Any, draws: Array, drawn: Array, outside: Array, limits: tuple[float, float]
+) -> None:
+    edges = np.linspace(*limits, 41)
+    if draws.dtype.kind != "f":
+        step = max(1, int(limits[1] - limits[0]) // 40)
+        edges = np.arange(np.floor(limits[0]) - 0.5, limits[1] + step + 1, step)
+    for values, total, style in (
+        (draws, len(draws), {"color": POSTERIOR, "fill": True, "alpha": 0.5, "label": "posterior"}),
+        (
+            draws[outside],
+            len(draws),
+            {"color": UNDOMINATED, "fill": True, "label": "draws where π > c·h"},
+        ),
+        (drawn, len(drawn), {"color": "#5f6368", "linewidth": 1.3, "label": "envelope"}),
+    ):
+        ax.stairs(np.histogram(values.astype(float), edges)[0] / total, edges, **style)
+    ax.set_yticks([])
+
+
+def plot_weights(idata: Any) -> Array:
+    """Plot the log weights log(π / (c·h)) along each chain, and their distribution.
+
+    Above zero the envelope does not dominate. A long plateau there is a chain stuck where the
+    envelope is too thin.
+
+    Parameters
+    ----------
+    idata : DataTree or InferenceData
+        A run of `RejectionIndependenceMH`.
+
+    Returns
+    -------
+    array of Axes
+        One row of two for each rejection step.
+    """
+    import matplotlib.pyplot as plt
+
+    steps = statistics.read_rejection(idata)
+    _, axes = plt.subplots(
+        len(steps),
+        2,
+        figsize=(9, 3.2 * len(steps)),
+        width_ratios=(3, 1),
+        sharey="row",
+        squeeze=False,
+        layout="constrained",
+    )
+    for (trace, histogram), stats in zip(axes, steps, strict=True):
+        weights = stats["rdim_log_weight"]
+        for chain, values in enumerate(weights):
+            trace.plot(values, linewidth=0.6, alpha=0.8, label=f"chain {chain}")
+        trace.set(xlabel="draw", ylabel="log weight, log(π / (c·h))")
+        trace.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
+        finite = weights[np.isfinite(weights)]
+        layers = [finite[finite <= 0], finite[finite > 0]]
+        histogram.hist(
+            layers, 40, stacked=True, orientation="horizontal", color=[POSTERIOR, UNDOMINATED]
+        )
+        histogram.set(xlabel="draws", title=f"{stats['rdim_dominated'].mean():.0%} dominated")
+        for ax in (trace, histogram):
+            ax.axhline(0, color="black", linewidth=0.8)
+            ax.spines[["top", "right"]].set_visible(False)
+    return axes

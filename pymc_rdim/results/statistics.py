@@ -1,0 +1,95 @@
+"""The names of the statistics, and how to read them back from ArviZ data."""
+
+from typing import Any
+
+import numpy as np
+
+from pymc_rdim.numerics import Array
+
+Statistics = dict[str, Array]
+
+REJECTION: dict[str, type] = {
+    "rdim_accepted": bool,
+    "rdim_acceptance_probability": float,
+    "rdim_n_trials": int,
+    "rdim_n_nan": int,
+    "rdim_dominated": bool,
+    "rdim_log_weight": float,
+    "rdim_candidate_log_weight": float,
+    "rdim_log_ratio_sum": float,
+    "rdim_walk_acceptance": float,
+    "rdim_log_c": float,
+    "rdim_unreached_mass": float,
+    "rdim_search_complete": bool,
+    "rdim_log_prior_mass": float,
+    "rdim_log_prior_mass_mcse": float,
+    "rdim_whole_model": bool,
+}
+INVOLUTIVE: dict[str, type] = {
+    "involutive_accepted": bool,
+    "involutive_acceptance_probability": float,
+    "involutive_irreversible": bool,
+    "involutive_nan": bool,
+}
+# Statistics hold only numbers, so the name of a variable travels as the name of one.
+IMPROPER_PREFIX = "rdim_improper_prior_"
+
+
+def group(idata: Any, name: str) -> Any:
+    """Return a group of ``InferenceData`` or a ``DataTree`` as a dataset, or None."""
+    found = getattr(idata, name, None)
+    return found.to_dataset() if hasattr(found, "to_dataset") else found
+
+
+def read(idata: Any, prefix: str) -> list[Statistics]:
+    """Return arrays of shape (chain, draw) for each step that wrote statistics with this prefix."""
+    dataset = group(idata, "sample_stats")
+    arrays = {}
+    for name in [] if dataset is None else dataset.data_vars:
+        if name.startswith(prefix):
+            array = dataset[name]
+            if "sample" in array.dims:
+                array = array.unstack("sample")
+            array = array.expand_dims([dim for dim in ("chain", "draw") if dim not in array.dims])
+            values = array.transpose("chain", "draw", ...).to_numpy()
+            arrays[name] = values.reshape(*values.shape[:2], int(np.prod(values.shape[2:])))
+    if arrays and not all(values.size for values in arrays.values()):
+        raise ValueError("This idata has no draws. Pass the run whole, or a slice that has some.")
+    steps = max((values.shape[2] for values in arrays.values()), default=0)
+    return [
+        {name: values[..., min(step, values.shape[2] - 1)] for name, values in arrays.items()}
+        for step in range(steps)
+    ]
+
+
+def read_rejection(idata: Any) -> list[Statistics]:
+    """Return the statistics of each rejection step, or raise if there are none or some are gone."""
+    steps = read(idata, "rdim_")
+    missing = [name for name in REJECTION if not steps or name not in steps[0]]
+    if missing:
+        raise ValueError(
+            f"idata.sample_stats has no {missing[0]!r}. Pass the whole result of "
+            "pm.sample(step=RejectionIndependenceMH()) or of pymc_rdim.sample()."
+        )
+    if any(np.isnan(step["rdim_n_trials"].astype(float)).any() for step in steps):
+        raise ValueError(
+            "Some draws of this idata are masked. Select draws by position (sel or isel), never by "
+            "their values."
+        )
+    return steps
+
+
+def pareto_k(log_weights: Array) -> float:
+    """Return the shape of the weights' upper tail; NaN if they are too few or too even to tell."""
+    # Imported here, as it takes longer than the rest of the package.
+    from arviz_stats.base import array_stats
+
+    log_weights = log_weights[np.isfinite(log_weights)]
+    if len(log_weights) < 50:
+        return np.nan
+    try:
+        with np.errstate(all="ignore"):
+            # ArviZ negates its input.
+            return float(array_stats.psislw(-log_weights)[1])
+    except ValueError:
+        return np.nan

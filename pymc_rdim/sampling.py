@@ -1,0 +1,230 @@
+"""The direct driver: the same fit and chain as the step, with no loop over draws."""
+
+import logging
+import numbers
+import os
+import time
+from collections.abc import Iterable
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pymc.backends.base import MultiTrace
+from pymc.backends.ndarray import NDArray
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from pymc_rdim.chains.independence import Draws, IndependenceChain, burn_in
+from pymc_rdim.errors import BudgetError
+from pymc_rdim.results.problems import rejection_problems
+from pymc_rdim.steps.rejection import mass_of_prior, run_statistics
+from pymc_rdim.target.fitted import Fitted, checked_log_c, fit_target, numerics
+from pymc_rdim.target.problem import hints_from
+from pymc_rdim.target.recorded import Recorded
+from pymc_rdim.target.resume import resumed
+from pymc_rdim.target.target import Target, value_variables
+
+_log = logging.getLogger("pymc.rdim")
+
+
+def sample(
+    draws: int = 1000,
+    *,
+    chains: int = 4,
+    random_seed: Any = None,
+    target_ess: float | None = None,
+    max_evaluations: int | None = None,
+    executor: Executor | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    envelope: Any = None,
+    log_c: float | None = None,
+    initvals: Any = None,
+    var_names: list[str] | None = None,
+    progressbar: bool = True,
+    idata_kwargs: dict[str, Any] | None = None,
+    compile_kwargs: dict[str, Any] | None = None,
+    model: pm.Model | None = None,
+) -> Any:
+    """Sample a whole model with the rejection-driven chain, without going through ``pm.sample``.
+
+    Parameters
+    ----------
+    draws : int, default 1000
+        Draws in each chain. Unused if ``target_ess`` is given.
+    chains : int, default 4
+    random_seed : int or Generator, optional
+        Seeds the fit and the chains.
+    target_ess : float, optional
+        Draw until every free variable has this bulk effective sample size.
+    max_evaluations : int, optional
+        Stop before evaluating the likelihood more often than this, the fit included.
+    executor : concurrent.futures.Executor, optional
+        Evaluates the likelihood. The draws do not depend on it.
+    checkpoint : path-like, optional
+        A file that records the run. The same call resumes it, and one with more draws extends it.
+    envelope, log_c : optional
+        As for `RejectionIndependenceMH`.
+    initvals : dict or list of dicts, optional
+        Hints of where mass lies.
+    var_names : list of str, optional
+        The variables to keep. All by default.
+    progressbar : bool, default True
+    idata_kwargs : dict, optional
+        Passed to ``pm.to_inference_data``.
+    compile_kwargs : dict, optional
+        With a ``"mode"``, such as ``"JAX"``, PyTensor compiles the batched graph.
+    model : pymc.Model, optional
+
+    Returns
+    -------
+    DataTree or InferenceData
+        What ``pm.sample`` returns. ``sample_stats.attrs["evaluations"]`` counts the evaluations.
+    """
+    began, model, log_c = time.monotonic(), pm.modelcontext(model), checked_log_c(log_c)
+    draws, chains = _count("draws", draws), _count("chains", chains)
+    target_ess = None if target_ess is None else _count("target_ess", np.ceil(target_ess))
+    target = Target(model, value_variables(model, None), None, compile_kwargs, executor)
+    if max_evaluations is not None:
+        target.budget = _count("max_evaluations", max_evaluations)
+    hints, recorded = hints_from(target, initvals), Recorded(target, var_names)
+    seed = None if random_seed is None else int(np.random.default_rng(random_seed).integers(2**62))
+    with ExitStack() as stack:
+        if checkpoint is not None:
+            seed = stack.enter_context(resumed(target, checkpoint, seed))
+        fit_rng, *rngs = np.random.default_rng(seed).spawn(chains + 1)
+        try:
+            fitted = fit_target(target, fit_rng, envelope, log_c, hints, progressbar)
+            run = _Run(fitted, recorded, rngs)
+            stack.enter_context(numerics(target))
+            run.sample(draws, target_ess, progressbar, resumable=checkpoint is not None)
+        except BudgetError:
+            raise BudgetError(
+                f"max_evaluations={max_evaluations:,} ran out before the first draw. A fit takes a few "
+                "thousand for ten parameters: raise it, and pass checkpoint= to keep what was spent."
+            ) from None
+    columns, stats = run.values(recorded.wanted), run.statistics()
+    shape = stats["lp"].shape
+    stats |= {
+        k: np.full(shape, v) for k, v in run_statistics(fitted, mass_of_prior(fitted)).items()
+    }
+    for message in rejection_problems(stats).values():
+        _log.warning(message)
+    trace = _trace(model, recorded, columns, stats, time.monotonic() - began)
+    idata = pm.to_inference_data(trace, model=model, **(idata_kwargs or {}))
+    idata.sample_stats.attrs["evaluations"] = target.evaluations
+    return idata
+
+
+def _count(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Real) or not 1 <= float(value) < np.inf or value % 1:
+        raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
+    return int(float(value))
+
+
+class _Run:
+    """Chains that advance in turn, so that they are of equal length whenever the run stops."""
+
+    def __init__(self, fitted: Fitted, recorded: Recorded, rngs: list[Any]) -> None:
+        self._fitted, self._recorded = fitted, recorded
+        self._chains = [
+            IndependenceChain(fitted.problem, fitted.envelope, rng, fitted.least_batch)
+            for rng in rngs
+        ]
+        self._values: list[list[Draws]] = []
+        self._statistics: list[list[Draws]] = []
+        self._length = 0
+
+    def sample(
+        self, draws: int, target_ess: int | None, progressbar: bool, resumable: bool
+    ) -> None:
+        columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeRemainingColumn()
+        count, wanted = len(self._chains), draws
+        if target_ess is not None:
+            wanted = max(20, -(-target_ess // count))
+        try:
+            with Progress(*columns, console=Console(stderr=True), disable=not progressbar) as bar:
+                task = bar.add_task("Sampling", total=wanted * count)
+                for chain in self._chains:
+                    chain.run(burn_in(self._fitted.envelope))
+                while self._length < wanted:
+                    self._extend(wanted - self._length)
+                    if target_ess is not None and self._length == wanted:
+                        wanted = self._needed_for(target_ess)
+                    bar.update(task, completed=self._length * count, total=wanted * count)
+        except (BudgetError, KeyboardInterrupt) as stop:
+            # With a checkpoint nothing is lost, and a short run should not pass for a whole one.
+            if not self._length or (resumable and isinstance(stop, KeyboardInterrupt)):
+                raise
+            cause = "max_evaluations ran out" if isinstance(stop, BudgetError) else "Interrupted"
+            _log.warning("%s after %d of %d draws in each chain.", cause, self._length, wanted)
+
+    def _extend(self, missing: int) -> None:
+        problem, target = self._fitted.problem, self._fitted.target
+        trials = self._fitted.envelope.report.trials_per_draw
+        most = (
+            512
+            if target.evaluator.workers
+            else problem.affordable(0.25 / trials, 25, 2**20 / problem.size)
+        )
+        affordable = (target.budget - target.evaluations) / (2 * trials * len(self._chains))
+        count = int(max(1, min(missing, most, affordable)))
+        batches = [chain.run(count) for chain in self._chains]
+        self._values.append([self._recorded(batch.pop("x")) for batch in batches])
+        self._statistics.append(batches)
+        self._length += count
+
+    def _needed_for(self, target_ess: int) -> int:
+        from arviz_stats.base import array_stats
+
+        values = [
+            np.moveaxis(v, (0, 1), (-2, -1)) for v in self.values(self._recorded.free).values()
+        ]
+        with np.errstate(all="ignore"):
+            sizes = np.concatenate([np.ravel(array_stats.ess(v.astype(float))) for v in values])
+        shortfall = target_ess / np.min(sizes[np.isfinite(sizes)], initial=np.inf)
+        if shortfall <= 1:
+            return self._length
+        return int(np.ceil(self._length * min(1.005 + 0.9 * (shortfall - 1), 4)))
+
+    def values(self, names: Iterable[str]) -> Draws:
+        return _joined(self._values[: len(self._statistics)], names)
+
+    def statistics(self) -> Draws:
+        return _joined(self._statistics, self._statistics[0][0])
+
+
+def _joined(rounds: list[list[Draws]], names: Iterable[str]) -> Draws:
+    """Return arrays of shape (chain, draw, ...) from rounds of batches."""
+    return {
+        n: np.concatenate([[batch[n] for batch in batches] for batches in rounds], axis=1)
+        for n in names
+    }
+
+
+def _trace(
+    model: pm.Model, recorded: Recorded, values: Draws, stats: Draws, seconds: float
+) -> MultiTrace:
+    """Fill PyMC's own trace, so that its converter makes the result."""
+    traces = []
+    for chain in range(len(stats["lp"])):
+        trace = NDArray(
+            model=model,
+            vars=list(recorded.wanted.values()),
+            fn=recorded,
+            var_shapes={name: value.shape[2:] for name, value in values.items()},
+            var_dtypes={name: value.dtype for name, value in values.items()},
+        )
+        trace.setup(0, chain, [{name: value.dtype for name, value in stats.items()}])
+        trace.samples = {name: value[chain] for name, value in values.items()}
+        trace._stats = [{name: value[chain] for name, value in stats.items()}]
+        trace.draws = trace.draw_idx = stats["lp"].shape[1]
+        traces.append(trace)
+    result = MultiTrace(traces)
+    result.report._n_tune, result.report._n_draws, result.report._t_sampling = (
+        0,
+        len(result),
+        seconds,
+    )
+    return result

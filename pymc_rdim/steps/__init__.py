@@ -1,0 +1,1 @@
+"""The step methods: adapters between PyMC and the chains."""

@@ -1,0 +1,299 @@
+"""The rejection-driven independence step."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from typing import Any, ClassVar
+
+import numpy as np
+import pymc as pm
+
+from pymc_rdim.chains.conditional import ConditionalChain
+from pymc_rdim.chains.independence import Draws, IndependenceChain, burn_in
+from pymc_rdim.envelopes.envelope import Envelope
+from pymc_rdim.fitting.conditional import unadapted
+from pymc_rdim.fitting.constant import UNREACHED
+from pymc_rdim.fitting.envelope import reveals_mass
+from pymc_rdim.numerics import Array
+from pymc_rdim.results import statistics
+from pymc_rdim.results.problems import fit_problems, rejection_problems
+from pymc_rdim.steps.base import Point, Stats, Step
+from pymc_rdim.target.fitted import Fitted, checked_log_c, fit_target, numerics
+from pymc_rdim.target.graph import calls_user_code
+from pymc_rdim.target.prior_mass import PriorMass, prior_mass
+
+_log = logging.getLogger("pymc.rdim")
+
+BLOCK_TUNE = 600
+_WATCHED = ("rdim_accepted", "rdim_candidate_log_weight", "rdim_n_trials", "rdim_n_nan")
+
+
+def run_statistics(fitted: Fitted, mass: PriorMass) -> Stats:
+    """Return the statistics that are the same for every draw of a run."""
+    report, target = fitted.envelope.report, fitted.target
+    # The fit of a block saw the other variables only at their initial values.
+    is_final = not target.others
+    return {
+        "rdim_log_c": fitted.envelope.log_c,
+        "rdim_unreached_mass": report.unreached_mass if is_final else np.nan,
+        "rdim_search_complete": report.search_complete or not is_final,
+        "rdim_log_prior_mass": mass.log_mass,
+        "rdim_log_prior_mass_mcse": mass.mcse,
+        "rdim_whole_model": target.is_whole,
+    } | {statistics.IMPROPER_PREFIX + name.replace("/", "_"): True for name in mass.improper}
+
+
+def mass_of_prior(fitted: Fitted) -> PriorMass:
+    """Return the prior's integral, where the run can give an evidence."""
+    if not fitted.target.is_whole:
+        return PriorMass(np.nan, np.nan)
+    with numerics(fitted.target):
+        return prior_mass(fitted.target, fitted.problem.unbounded)
+
+
+class RejectionIndependenceMH(Step):
+    """Tierney's rejection-driven independence Metropolis chain.
+
+    Rejection sampling under a fixed envelope c·h, which need not dominate the posterior, makes a
+    proposal, and a Metropolis test corrects it. With no arguments, h and c are fitted here.
+
+    Parameters
+    ----------
+    vars : variable or list of variables, optional
+        What the step samples. All free variables by default.
+    envelope : Envelope, distribution or dict, optional
+        The density h, used as given: the result of `fit_envelope`; a PyMC ``.dist()`` or frozen SciPy
+        distribution, for a single variable in its own space; or a dict of those by name, where
+        ``"sigma"`` means the variable's own space and ``"sigma_log__"`` the transformed one.
+    log_c : float, optional
+        The log of c, on the scale of the model's joint density.
+    executor : concurrent.futures.Executor, optional
+        Evaluates the likelihood. Use it with ``pm.sample(cores=1)``.
+    progressbar : bool, default True
+        Whether a fit that takes more than two seconds shows its progress.
+    model : pymc.Model, optional
+    rng : int or Generator, optional
+        Seeds the fit, which is repeatable without it. ``pm.sample``'s seed drives the chains.
+    initial_point : dict, optional
+        Values of the value variables, where the search starts.
+    compile_kwargs : dict, optional
+        With a ``"mode"``, such as ``"JAX"`` or ``"NUMBA"``, PyTensor compiles the batched graph.
+    blocked : bool, default True
+        If false, each variable gets a step of its own.
+
+    Examples
+    --------
+    >>> with model:
+    ...     idata = pm.sample(step=RejectionIndependenceMH())
+    """
+
+    name = "rejection_independence_mh"
+    stats_dtypes_shapes: ClassVar = {
+        name: (kind, []) for name, kind in statistics.REJECTION.items()
+    }
+    _COLUMNS: ClassVar = {
+        "rdim_n_trials": ("Trials/draw", ".1f"),
+        "rdim_accepted": ("Accepted", ".0%"),
+        "rdim_dominated": ("Dominated", ".0%"),
+    }
+
+    def __init__(
+        self,
+        vars: Any = None,
+        *,
+        envelope: Any = None,
+        log_c: float | None = None,
+        executor: Executor | None = None,
+        progressbar: bool = True,
+        model: pm.Model | None = None,
+        rng: Any = None,
+        initial_point: Point | None = None,
+        compile_kwargs: dict[str, Any] | None = None,
+        blocked: bool = True,
+    ) -> None:
+        self._given, self._log_c = envelope, checked_log_c(log_c)
+        self._executor, self._progressbar = executor, progressbar
+        self._wants_executor = executor is not None
+        self._configure(vars, model, rng, initial_point, compile_kwargs)
+        known = statistics.REJECTION | dict.fromkeys(
+            self._constants.keys() - statistics.REJECTION, bool
+        )
+        self._declare(known | ({"lp": float} if self._target.is_whole else {}))
+        self.default_tune_steps = BLOCK_TUNE if self._adapts else self._burn_in
+
+    @property
+    def envelope(self) -> Envelope:
+        """The envelope; for a block, the one at the other variables' initial values."""
+        return self._fitted.envelope
+
+    def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = super().__getnewargs_ex__()
+        return args, {"model": kwargs["model"], "blocked": True}
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = {"_executor": None, "_BlockedStep__newargs": self.__getnewargs_ex__()}
+        return super().__getstate__() | kept
+
+    def _fit(self, hints: Sequence[Array] = ()) -> Fitted:
+        rng = np.random.default_rng(self._fit_seed)
+        shown = self._progressbar and not self._in_sample
+        return fit_target(self._target, rng, self._given, self._log_c, hints, shown)
+
+    def _build(self) -> None:
+        target = self._target = self._new_target(self._executor)
+        self._fitted = self._fit()
+        self._by_start = {self._bytes(target.point): self._fitted}
+        self._mass = mass_of_prior(self._fitted)
+        self._constants = run_statistics(self._fitted, self._mass)
+        self._adapts = bool(target.others) and self._given is None
+        self._burn_in = burn_in(self.envelope)
+        self._feeds_trace = not target.others and calls_user_code(self.model.deterministics)
+        self._announced: dict[str, str] = {}
+        if not self._in_sample and not target.others:
+            report = self.envelope.report
+            self._announced = fit_problems(report.unreached_mass, report.search_complete)
+            for message in self._announced.values():
+                _log.warning(message)
+
+    def _start(self, point: Point) -> None:
+        target, self._count = self._target, 0
+        self._warned.update(self._announced)
+        self._history: list[Stats] = []
+        self._queue: Iterator[tuple[Point, Stats]] = iter(())
+        self._ahead = 1
+        workers = target.evaluator.workers
+        if self._wants_executor and not (workers and workers.is_usable()):
+            self._warn(
+                {
+                    "executor": (
+                        "PyMC's worker processes cannot use the executor, so each evaluates the model "
+                        "itself. The draws are the same. Pass cores=1 to pm.sample, or use pymc_rdim.sample."
+                    )
+                }
+            )
+        self._chain: Any
+        with numerics(target):
+            if target.others:
+                self._start_block()
+                return
+            fitted = self._fitted_for(point)
+            self._constants = run_statistics(fitted, self._mass)
+            self._chain = IndependenceChain(
+                fitted.problem, fitted.envelope, self.rng, fitted.least_batch
+            )
+            self._chain.restart(target.space.flatten(point))
+        self._held = self._bytes(point)
+        if self._in_sample:
+            self._ahead = 512 if workers else fitted.problem.affordable(0.05, 8, 2048)
+            # A start has no claim to be kept, and one far in a tail would hold the chain for long.
+            if self._given is None and (self.tune or self._chain.log_weight > np.log(UNREACHED)):
+                self._chain.log_weight = -np.inf
+
+    def _fitted_for(self, point: Point) -> Fitted:
+        """Take a chain's start as a hint, and fit again if it leads to mass that was missed."""
+        key, start = self._bytes(point), self._target.space.flatten(point)
+        if self._given is not None or not self._in_sample or not np.isfinite(start).all():
+            return self._fitted
+        if key not in self._by_start:
+            is_news = reveals_mass(self._fitted.problem, self.envelope, start)
+            self._by_start[key] = self._fit([start]) if is_news else self._fitted
+        if self._by_start[key] is not self._fitted:
+            self._warn(
+                {
+                    "hint": (
+                        "The initvals led to a mode that the search had missed. Chains that start there now "
+                        "sample it, but any that start elsewhere do not. To give several starts to all chains, "
+                        "use RejectionIndependenceMH(envelope=fit_envelope(initvals=[...]))."
+                    )
+                }
+            )
+        return self._by_start[key]
+
+    def _start_block(self) -> None:
+        target, problem = self._target, self._fitted.problem
+
+        def set_others(values: Sequence[Array]) -> None:
+            target.context = list(values)
+
+        set_others([target.point[variable.name] for variable in target.others])
+        start = unadapted(problem, self.envelope, self.rng, is_given=not self._adapts)
+        self._chain = ConditionalChain(
+            problem, start, set_others, self.rng, self._adapts, self._log_c
+        )
+
+    def _advance(self, point: Point, moved: bool) -> tuple[Point | None, Stats]:
+        self._count += 1
+        if self._target.others:
+            values, stats = self._update_block(point)
+        elif (
+            self.tune
+            and self._in_sample
+            and self._count > self._burn_in
+            and not moved
+            and self._is_idle
+        ):
+            # PyMC 5 tunes for 1,000 draws whatever the step needs; they should cost no calls.
+            return None, self._last | {"rdim_accepted": False, "rdim_n_trials": 0, "rdim_n_nan": 0}
+        else:
+            values, stats = self._next_draw(point, moved)
+        self._last = stats
+        if not self.tune:
+            self._watch(stats)
+        return values, stats
+
+    @property
+    def _is_idle(self) -> bool:
+        return self._fitted.problem.cost * self.envelope.report.trials_per_draw > 2e-5
+
+    def _update_block(self, point: Point) -> tuple[Point, Stats]:
+        space = self._target.space
+        others = [np.array(point[v.name], dtype=v.dtype) for v in self._target.others]
+        with np.errstate(all="ignore"):
+            if not self.tune:
+                self._chain.freeze()
+            x, stats = self._chain.update(space.flatten(point), others)
+        values = {
+            name: value[0, ...]
+            for name, value in zip(space.names, space.split(x[None]), strict=True)
+        }
+        return values, self._constants | stats
+
+    def _next_draw(self, point: Point, moved: bool) -> tuple[Point, Stats]:
+        if moved:
+            # Draws made ahead followed from another state, and more would be wasted likewise.
+            self._queue, self._ahead = iter(()), 1
+            with np.errstate(all="ignore"):
+                self._chain.restart(self._target.space.flatten(point))
+        draw = next(self._queue, None)
+        if draw is None:
+            count = self._burn_in if self.tune and self._is_idle else self._remaining or self._ahead
+            with numerics(self._target) if self._ahead > 1 else np.errstate(all="ignore"):
+                self._queue = self._unpack(self._chain.run(min(count, self._ahead)))
+            self._ahead += not moved and self._ahead < 8
+            draw = next(self._queue)
+        return draw
+
+    def _unpack(self, draws: Draws) -> Iterator[tuple[Point, Stats]]:
+        x = draws.pop("x")
+        if not self._target.is_whole:
+            del draws["lp"]
+        values = list(zip(self._names, self._target.space.split(x), strict=True))
+        rows = zip(*(column.tolist() for column in draws.values()), strict=True)
+        for i, row in enumerate(rows):
+            if self._feeds_trace:
+                self._target.offer_to_trace(x[i])
+            stats = self._constants.copy()
+            stats.update(zip(draws, row, strict=True))
+            yield {name: value[i, ...] for name, value in values}, stats
+
+    def _watch(self, stats: Stats) -> None:
+        """Look for problems every so often, as nothing of ours runs when the chain ends."""
+        self._history.append([stats[name] for name in _WATCHED])  # type: ignore[arg-type]
+        count = len(self._history)
+        if self._remaining == 1 or (
+            not self._remaining and count % max(100, 10 ** int(np.log10(count))) == 0
+        ):
+            columns = dict(
+                zip(_WATCHED, np.array(self._history, dtype=float).T[:, None], strict=True)
+            )
+            self._warn(rejection_problems(self._constants | columns))

@@ -1,0 +1,139 @@
+"""NumPy functions for the nodes of a vectorised graph.
+
+Each takes the node's input values and returns a list of its output values. An Op with no entry
+here runs through its own ``perform``, so the entries change speed and never results.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pytensor.scalar as ps
+import scipy.special
+from pytensor.graph.basic import Apply, Constant
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+
+from pymc_rdim.numerics import Array
+
+Operation = Callable[..., Sequence[Any]]
+
+
+def _softplus(x: Array) -> Array:
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+def _log1mexp(x: Array) -> Array:
+    return np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
+
+
+def _switch(condition: Array, if_true: Array, if_false: Array) -> Array:
+    # Most switches in a log density guard a rare case, and counting is faster than choosing.
+    count = np.count_nonzero(condition)
+    if count in (0, condition.size):
+        chosen = if_true if count else if_false
+        shape = np.broadcast(condition, if_true, if_false).shape
+        return chosen if chosen.shape == shape else np.broadcast_to(chosen, shape)
+    return np.where(condition, if_true, if_false)
+
+
+# By name, because the set of scalar Ops differs between PyTensor versions.
+_SCALAR: dict[str, Callable[..., Any]] = {
+    "Softplus": _softplus,
+    "Log1mexp": _log1mexp,
+    "Switch": _switch,
+    "Clip": lambda x, low, high: np.where(x < low, low, np.where(x > high, high, x)),
+    "Second": lambda model, x: np.broadcast_to(x, np.broadcast(model, x).shape),
+    "Identity": np.asarray,
+    "Cast": np.asarray,
+    "TriGamma": lambda x: scipy.special.polygamma(1, x),
+    "PolyGamma": scipy.special.polygamma,
+    "RoundHalfAwayFromZero": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
+    "I0e": scipy.special.i0e,
+    "I1e": scipy.special.i1e,
+}
+_REDUCTIONS = {"AND": np.logical_and, "OR": np.logical_or}
+
+
+def array_function(op: Any) -> Callable[..., Any] | None:
+    """Return the function that applies a scalar Op to whole arrays, if there is one."""
+    if type(op).__name__ in _SCALAR:
+        return _SCALAR[type(op).__name__]
+    if not getattr(op, "nfunc_spec", None):
+        return None
+    module, _, name = op.nfunc_spec[0].rpartition(".")
+    return getattr(scipy.special if module == "scipy.special" else np, name, None)
+
+
+def performer(node: Apply) -> Operation:
+    """Run a node through its Op's own Python implementation."""
+
+    def perform(*values: Any) -> list[Any]:
+        storage: list[list[Any]] = [[None] for _ in node.outputs]
+        node.op.perform(node, list(values), storage)
+        return [cell[0] for cell in storage]
+
+    return perform
+
+
+def elementwise(node: Apply) -> Operation:
+    """Return the function for an ``Elemwise`` node, with PyTensor's result type."""
+    op, dtype = node.op.scalar_op, np.dtype(node.outputs[0].dtype)
+    function = array_function(op)
+    if function is None:
+        return performer(node)
+    # NumPy would take log(int8) in half precision, and add booleans as "or".
+    exempt = dtype.kind == "b" or isinstance(op, ps.Cast | ps.Second)
+    casts = [
+        not (exempt or v.dtype == dtype or (i == 0 and isinstance(op, ps.Switch)))
+        for i, v in enumerate(node.inputs)
+    ]
+    any_cast = any(casts)
+    exponent = node.inputs[-1]
+    if isinstance(op, ps.Pow) and isinstance(exponent, Constant) and exponent.data.size == 1:
+        power = exponent.data.item()
+        function = lambda x, _: x**power  # noqa: E731 - a scalar exponent takes NumPy's fast paths
+    is_ufunc = isinstance(function, np.ufunc)
+    variadic = is_ufunc and len(node.inputs) != getattr(function, "nin", 0)
+    has_axes = node.outputs[0].ndim > 1
+
+    def apply(*values: Any) -> list[Array]:
+        if any_cast:
+            values = tuple(np.asarray(v, dtype) if c else v for v, c in zip(values, casts))  # noqa: B905
+        if is_ufunc and has_axes:
+            order = _fastest_order(values)
+            if variadic:
+                result = reduce(lambda a, b: function(a, b, order=order), values)
+            else:
+                result = function(*values, order=order)
+        else:
+            result = reduce(function, values) if variadic else function(*values)
+        return [np.asarray(result, dtype)]
+
+    return apply
+
+
+def _fastest_order(values: Sequence[Array]) -> str:
+    """Run the inner loop along the batch when the last axis is too short to pay for one."""
+    first = last = 1
+    for value in values:
+        shape = value.shape
+        first, last = max(first, shape[0]), max(last, shape[-1])
+    return "F" if last < 12 and first > last else "K"
+
+
+def operation(node: Apply) -> Operation:
+    """Return the function for a node that is not a ``Blockwise``."""
+    op = node.op
+    if isinstance(op, Elemwise):
+        return elementwise(node)
+    if isinstance(op, DimShuffle):
+        order = [*op.shuffle, *op.drop]
+        index = (*(None if a == "x" else slice(None) for a in op.new_order), *[0] * len(op.drop))
+        return lambda x: [np.asarray(x).transpose(order)[(*index, ...)]]
+    if isinstance(op, CAReduce):
+        ufunc = _REDUCTIONS.get(type(op.scalar_op).__name__) or array_function(op.scalar_op)
+        if isinstance(ufunc, np.ufunc):
+            dtype = node.outputs[0].dtype
+            return lambda x: [np.asarray(ufunc.reduce(x, axis=op.axis, dtype=dtype))]
+    return performer(node)
