@@ -16,6 +16,9 @@ MAX_LOG_SCALE = 25.0
 class Triangular:
     """The density of y = (x[order] − centre) / scale, built one coordinate at a time.
 
+    If ``blend`` is given, the first coordinate first has ``x[order][1:] @ blend`` added to it, so
+    that a direction that is no coordinate can drive the rest.
+
     The leading coordinates may be integers drawn from ``table``. Each later one is
     ``location(earlier) + exp(log_scale(earlier)) · r``, with r from its row of ``shapes``.
     """
@@ -27,6 +30,7 @@ class Triangular:
     locations: tuple[Regression, ...]
     log_scales: tuple[Regression, ...]
     shapes: Shapes
+    blend: Array | None = None
 
     @property
     def cost(self) -> float:
@@ -56,12 +60,16 @@ class Triangular:
                 y[first + i] = location + np.exp(self._log_scale(i, atoms)) * residual
             x = self.centre + self.scale * y.T
         x[:, :first] = np.rint(x[:, :first]) + rng.uniform(-0.5, 0.5, (size, first))
+        if self.blend is not None:
+            x[:, 0] -= x[:, 1:] @ self.blend
         return x[:, np.argsort(self.order)]
 
     def log_density(self, x: Array) -> Array:
         """Return the log density of each row."""
         first, x = self._tabulated, x[:, self.order]
         x[:, :first] = np.rint(x[:, :first])
+        if self.blend is not None:
+            x[:, 0] += x[:, 1:] @ self.blend
         total = np.full(len(x), -np.log(self.scale[first:]).sum())
         with np.errstate(all="ignore"):
             if self.table is not None:

@@ -41,7 +41,30 @@ def find_suspects(
         pull = lure[rows]
         for _ in range(4):
             walkers.step(lambda x, height: height, walkers.x if step > 8 and step % 8 else guides)
+    if thorough:
+        suspects += _sharpen(problem, density, log_c, pool, rng)
     return np.unique(np.concatenate(suspects), axis=0)
+
+
+def _sharpen(problem: Problem, density: Density, log_c: float, pool: Pool, rng: Rng) -> list[Array]:
+    """Anneal past π, to π^β with β > 1. That runs down a funnel's neck, where a walk only creeps."""
+    count = problem.affordable(
+        0.001, 40 + 12 * min(problem.size, 20), 200 + 30 * min(problem.size, 20)
+    )
+    rows = resample(flattened(pool.log_weights, min(count, len(pool.x) / 2))[0], count, rng)
+    walkers, power, suspects = Walkers(problem, pool.x[rows], pool.height[rows], rng), 1.0, []
+    for _ in range(6 if problem.is_costly else 12):
+        weights, rise = flattened(walkers.height, 0.6 * count)
+        power += rise
+        walkers.advance(
+            weights, lambda x, height, p=power: p * height, 2 if problem.is_costly else 4
+        )
+        log_weights = walkers.height - density.log_density(walkers.x) - log_c
+        # Far past the envelope's edge there is little mass, and a cover there would be wasted.
+        suspects.append(walkers.x[(log_weights > 0) & (log_weights < 3 * CEILING)])
+        if np.median(log_weights) > 2 * CEILING or power > 4:
+            break
+    return suspects
 
 
 def cover(suspects: Array, bulk: StudentT) -> Mixture:

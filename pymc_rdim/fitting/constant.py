@@ -67,12 +67,13 @@ def choose_constant(
     seconds = (trials * trial_seconds + fixed_seconds) * times
     seconds[1:][trials[1:] > most_trials] = np.inf
     best = int(np.argmin(seconds))
-    safe = (times <= WANTED_TIME) & ((inverse < 3 / UNREACHED) @ mass < 5e-4)
-    limit = 1.15 if trial_seconds >= 1e-2 and times[best] < 2 else 4
-    while (
-        not safe[best] and best + 1 < len(constants) and seconds[best + 1] < limit * seconds.min()
-    ):
-        best += 1
+    # Near-independence is worth a higher price than a margin of safety in the tails is.
+    scarce = trial_seconds >= 1e-2 and times[best] < 2
+    wishes = (times <= WANTED_TIME, 4.0), ((inverse < 3 / UNREACHED) @ mass < 5e-4, 1.3)
+    for is_met, price in wishes:
+        limit = (1.08 if scarce else price) * seconds.min()
+        while not is_met[best] and best + 1 < len(constants) and seconds[best + 1] < limit:
+            best += 1
     return Plan(
         float(np.log(constants[best]) + log_evidence) if log_c is None else log_c,
         *(float(values[best]) for values in (trials, times, unreached, seconds)),

@@ -8,7 +8,7 @@ from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.envelopes.student import StudentT
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.students import fit_mixture, refit_student, responsibilities
-from pymc_rdim.fitting.transport import fit_triangular
+from pymc_rdim.fitting.transport import fit_oblique, fit_triangular
 from pymc_rdim.numerics import Array, effective_size, log_sum_exp
 
 DEFENSIVE_SHARE = 0.03
@@ -46,7 +46,8 @@ def transports(
         rows = shares > 0.01
         mass = (shares * weights)[rows]
         if mass.sum() > 0.01 and effective_size(mass / mass.sum()) > 6 * problem.size + 20:
-            fitted.append(fit_triangular(problem, x[rows], mass, variant))
+            oblique = fit_oblique(problem, x[rows], mass) if variant % 2 else None
+            fitted.append(oblique or fit_triangular(problem, x[rows], mass, variant))
     return fitted
 
 

@@ -90,7 +90,7 @@ class Refinement:
             idle = 0 if before.seconds < 0.85 * best else idle + 1
             best = min(best, before.seconds)
             settled = not self._is_worth_more(before, turn) or idle >= 2
-            if turn == MAX_ROUNDS - 1 or (idle >= 3 and self.pool.size < 30):
+            if idle >= 3 and self.pool.size < 30:
                 break
             if not self.is_hard and before.trials * before.autocorrelation_time < 4:
                 # The trials at hand are good enough to judge a refit without new ones.

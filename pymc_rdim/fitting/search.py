@@ -19,12 +19,14 @@ MAX_WAVES = 12
 class Peak:
     """Where a climb ended, with the Laplace approximation there.
 
-    It is ``regular`` if the surface there is a quadratic maximum, not a wall, ridge or spike.
+    It is ``regular`` if the surface there is a quadratic maximum, not a wall, ridge or spike, and
+    ``compact`` if the quadratic still roughly holds two standard deviations away.
     """
 
     height: float
     laplace: StudentT
     regular: bool
+    compact: bool = False
 
     @property
     def log_mass(self) -> float:
@@ -86,10 +88,21 @@ class Survey:
             repeated = any(self._squared_radius(peak, x)[0] < 1 for peak in self.peaks)
             merged = not climbers.regular[i] and self.is_known(x, height)[0]
             if np.isfinite(laplace.log_volume) and not repeated and not merged:
-                new.append(Peak(float(height[0]), laplace, bool(climbers.regular[i])))
+                compact = climbers.regular[i] and self._is_compact(laplace, height[0])
+                new.append(
+                    Peak(float(height[0]), laplace, bool(climbers.regular[i]), bool(compact))
+                )
                 self.peaks.append(new[-1])
         self.peaks.sort(key=lambda peak: -peak.log_mass)
         return new
+
+    def _is_compact(self, laplace: StudentT, height: float) -> bool:
+        axes, lengths, _ = np.linalg.svd(laplace.factor)
+        offsets = 2 * (axes * lengths).T[:4]
+        drops = height - self.problem.log_density(
+            laplace.mean + np.concatenate([offsets, -offsets])
+        )
+        return bool((drops.reshape(2, -1).min(axis=0) < 4).all())
 
     def follow(self, x: Array, height: Array) -> list[Peak]:
         """Climb from more points; return the new peaks."""
@@ -162,9 +175,9 @@ def search(problem: Problem, x: Array, height: Array, rng: Rng) -> Survey:
     survey, size = first_peaks(problem, x, height), problem.size
     quiet = 0
     for wave in range(MAX_WAVES):
-        several = sum(peak.regular for peak in survey.heavy) > 1
+        several = sum(peak.compact for peak in survey.heavy) > 1
         rugged = len(survey.peaks) > 1
-        seconds = 0.25 if several else 0.06 if rugged else 0.012
+        seconds = 0.1 if several else 0.03 if rugged else 0.012
         least = min(20 * size**2 + 80, 2000 if problem.cost >= 1e-2 else 200)
         count = problem.affordable(seconds, least, 1e6 / size)
         probes = np.concatenate(
@@ -176,13 +189,16 @@ def search(problem: Problem, x: Array, height: Array, rng: Rng) -> Survey:
         climbs = int(np.clip(seconds / (problem.cost * 10 * size**2), 2 if size > 20 else 6, 48))
         chosen = _promising(survey, probes, heights, climbs, rng)
         new = survey.follow(probes[chosen], heights[chosen]) if len(chosen) else []
-        found = any(peak.regular and peak in survey.heavy for peak in new)
+        # A curved ridge has endless shallow maxima, which say nothing of other modes.
+        found = any(
+            (peak.compact or (peak.regular and wave < 2)) and peak in survey.heavy for peak in new
+        )
         quiet = 0 if found else quiet + 1
         patience = 3 if several and not problem.is_costly else 1
         first_sign = not rugged and len(survey.peaks) > 1 and not problem.is_costly
         if (quiet >= patience and not first_sign) or len(survey.heavy) >= MAX_MODES:
             break
-    survey.is_complete = quiet > 0 and sum(peak.regular for peak in survey.heavy) < MAX_MODES
+    survey.is_complete = quiet > 0 and sum(peak.compact for peak in survey.heavy) < MAX_MODES
     return survey
 
 

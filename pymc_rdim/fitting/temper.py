@@ -3,9 +3,8 @@
 import numpy as np
 
 from pymc_rdim.fitting.problem import Problem
-from pymc_rdim.fitting.students import fit_mixture
 from pymc_rdim.fitting.walkers import Walkers
-from pymc_rdim.numerics import Array, Rng, effective_size, flattened, normalise, resample
+from pymc_rdim.numerics import Array, Rng, flattened, normalise
 
 MAX_STAGES = 60
 
@@ -30,20 +29,8 @@ def temper(problem: Problem, seeds: Array, rng: Rng) -> Array:
         if stage == MAX_STAGES - 1:
             weights, share = normalise(gap), 1.0
         power = 1.0 if share == 1 else power + share * (1 - power)
-        distinct = effective_size(weights)
-        kept = weights > 1e-3 / count
-        before = walkers.x[kept], weights[kept]
-        walkers.keep(resample(weights, count, rng))
-        if distinct > 3 * size + 10:
-            bridge = fit_mixture(*before, most=4, sweeps=1)
-            for _ in range(2):
-                walkers.propose(
-                    bridge.sample(rng, count), lambda x, h, q=bridge: score(x, h) - q.log_density(x)
-                )
         sweeps = 4 if problem.is_costly else min(6 + size, 24)
-        guides = x if distinct < 10 else walkers.x
-        for _ in range(sweeps * (2 if power == 1 or distinct < 10 else 1)):
-            walkers.step(score, guides)
+        walkers.advance(weights, score, sweeps * (2 if power == 1 else 1))
         if power == 1:
             break
     return walkers.x

@@ -1,5 +1,6 @@
 """Fitting a triangular transport to weighted points."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -19,8 +20,10 @@ DRIVERS = 3  # Coordinates on which the others' regression coefficients may depe
 ROBUST_DF = 6.0
 
 
-def fit_triangular(problem: Problem, x: Array, weights: Array, variant: int = 0) -> Triangular:
-    """Fit the transport. ``variant`` chooses among the plausible orders of the coordinates."""
+def fit_triangular(
+    problem: Problem, x: Array, weights: Array, variant: int = 0, lead: int | None = None
+) -> Triangular:
+    """Fit the transport. ``variant`` chooses among plausible orders; ``lead`` fixes the first."""
     weights = weights / weights.sum()
     values = np.rint(x)
     spans = np.ptp(values, axis=0)
@@ -34,6 +37,7 @@ def fit_triangular(problem: Problem, x: Array, weights: Array, variant: int = 0)
     centre[is_factor], scale[is_factor] = values.min(axis=0)[is_factor], 1.0
     y = (x - centre) / scale
     order = np.r_[tabulated, rest[_driving_order(y[:, rest], weights, variant)]].astype(int)
+    order = order if lead is None else np.r_[lead, order[order != lead]]
     atoms = Atoms(np.ascontiguousarray(y[:, order].T))
     levels = np.where(is_factor, spans, -1)[order].astype(int)
     fits = [
@@ -51,6 +55,35 @@ def fit_triangular(problem: Problem, x: Array, weights: Array, variant: int = 0)
         tuple(fit[1] for fit in fits),
         Shapes.with_floor(log_shapes, min(0.01, 0.02 / max(len(fits), 1))),
     )
+
+
+def fit_oblique(problem: Problem, x: Array, weights: Array) -> Triangular | None:
+    """Fit a transport led by the direction along which the spread changes, if that is oblique."""
+    size, weights = x.shape[1], weights / weights.sum()
+    if size < 3 or problem.space.is_integer.any():
+        return None
+    centre, scale = robust_scale(x, weights)
+    y = (x - centre) / scale
+    features = np.vstack([np.ones(len(y)), y.T])
+    across, log_spread = y, np.zeros(len(y))
+    for _ in range(8):
+        precision = weights * np.exp(-2 * log_spread.clip(-8, 8))
+        bulk = fit_student(across, precision / precision.sum(), 8.0)
+        log_radius = 0.5 * np.log(bulk.squared_radius(across) + 1e-12)
+        log_radius -= weights @ log_radius
+        slopes = least_squares(features, log_radius, weights)
+        log_spread, lead = slopes @ features, int(np.abs(slopes[1:]).argmax())
+        along, across = np.vstack([features[0], log_spread]), np.delete(y, lead, axis=1)
+        across = across - (least_squares(along, across.T, precision) @ along).T
+    mix = slopes[1:] / slopes[1 + lead]
+    explained = weights @ log_spread**2 / (weights @ log_radius**2)
+    if explained < 0.3 or mix @ mix < 1.02:
+        return None
+    mix *= scale[lead] / scale
+    sheared = x.copy()
+    sheared[:, lead] = x @ mix
+    fitted = fit_triangular(problem, sheared, weights, 2, lead)
+    return replace(fitted, blend=mix[fitted.order[1:]])
 
 
 def _driving_order(y: Array, weights: Array, variant: int) -> Array:
@@ -102,7 +135,9 @@ def _dictionaries(index: int, levels: Array, drivers: int) -> tuple[Array, Array
     location = [(ONE, ONE), *((a, ONE) for a in linear), *single, *joint]
     location += [(atom(i, kinds.SQUARE), ONE) for i in curved]
     location += [(a, b) for a in linear[-24:] for b in gates]
-    return np.array(location), np.array([(ONE, ONE), *single, *joint])
+    return np.array(location), np.array(
+        [(ONE, ONE), *((linear[i], ONE) for i in leading), *single, *joint]
+    )
 
 
 def _conditional(

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from pymc_rdim.fitting.problem import Problem
+from pymc_rdim.fitting.students import fit_mixture
 from pymc_rdim.kernels import involutive
-from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.numerics import Array, Rng, effective_size, resample
 
 
 class Walkers:
@@ -36,6 +37,22 @@ class Walkers:
         self.x = np.where(accepted[:, None], new, self.x)
         self.height = np.where(accepted, height, self.height)
         return accepted
+
+    def advance(self, weights: Array, score: Callable[[Array, Array], Array], sweeps: int) -> None:
+        """Resample by these weights, then spread the copies out under the new target."""
+        count, size = self.x.shape
+        old, kept = self.x, weights > 1e-3 / count
+        self.keep(resample(weights, count, self.rng))
+        distinct = effective_size(weights)
+        if distinct > 3 * size + 10:
+            bridge = fit_mixture(old[kept], weights[kept], most=4, sweeps=1)
+            for _ in range(2):
+                self.propose(
+                    bridge.sample(self.rng, count), lambda x, h: score(x, h) - bridge.log_density(x)
+                )
+        guides = old if distinct < 10 else self.x
+        for _ in range(sweeps * (2 if distinct < 10 else 1)):
+            self.step(score, guides)
 
     def step(self, score: Callable[[Array, Array], Array], guides: Array) -> None:
         """Move along differences between ``guides``, or along one coordinate."""
