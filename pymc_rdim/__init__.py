@@ -7,6 +7,8 @@ from pymc_rdim.results.diagnostics import Diagnosis, diagnose
 from pymc_rdim.results.evidence import Evidence, compare, log_marginal_likelihood
 from pymc_rdim.results.plots import plot_weights
 from pymc_rdim.sampling import sample
+from pymc_rdim.steps.involutive import InvolutiveMH
+from pymc_rdim.steps.random_walk import InvolutiveRandomWalk
 from pymc_rdim.steps.rejection import RejectionIndependenceMH
 from pymc_rdim.target.black_box import black_box
 

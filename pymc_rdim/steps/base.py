@@ -2,8 +2,10 @@
 
 import logging
 import uuid
+from array import array
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from operator import itemgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,9 +24,9 @@ Stats = dict[str, Any]
 
 
 class _Notice(str):
-    """A message that is logged once for each ``key``, however many chains send it."""
+    """A message whose ``parts`` are logged once for each key, however many chains send them."""
 
-    key: tuple[Any, ...]
+    parts: dict[tuple[Any, ...], str]
 
 
 class _Once(logging.Filter):
@@ -35,9 +37,10 @@ class _Once(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         if not isinstance(record.msg, _Notice):
             return True
-        is_new = record.msg.key not in self._seen
-        self._seen.add(record.msg.key)
-        return is_new
+        new = {key: text for key, text in record.msg.parts.items() if key not in self._seen}
+        self._seen.update(new)
+        record.msg = "\n".join(new.values())
+        return bool(new)
 
 
 # Chains cannot hear each other, but their warnings all pass through this logger in the parent.
@@ -47,11 +50,12 @@ logging.getLogger("pymc.stats.convergence").addFilter(_Once())
 class Step(VersionedStep):
     """A step on a `Target`, rebuilt when the data changes and reset for every chain.
 
-    Subclasses implement `_build`, `_start` and `_advance`.
+    Subclasses implement `_build`, `_start`, `_advance` and `_problems`.
     """
 
     _state_class = StepMethodState
     _COLUMNS: ClassVar[dict[str, tuple[str, str]]] = {}
+    _WATCHED: tuple[str, ...]
     _target: Target
 
     def _configure(
@@ -123,6 +127,8 @@ class Step(VersionedStep):
         if not self._started:
             self._require_shapes(point)
             self._held, self._warning, self._warned = b"", None, set[str]()
+            self._history, self._watched = array("d"), itemgetter(*self._WATCHED)
+            self._until_review = self._remaining or 100
             self._start(point)
             self._started = True
         # Bytes, because a worker's point is shared memory that is overwritten.
@@ -133,10 +139,25 @@ class Step(VersionedStep):
         else:
             point = point | values
             self._held = self._bytes(values)
-        if self._remaining and not self.tune:
-            self._remaining -= 1
+        if not self.tune:
+            self._history.extend(self._watched(stats))
+            self._until_review -= 1
+            if self._remaining:
+                self._remaining -= 1
+            if not self._until_review:
+                self._review()
         stats["warning"], self._warning = self._warning, None
         return point, [stats]
+
+    def _review(self) -> None:
+        """Look for problems at the last draw, or every so often if PyMC does not say which that is."""
+        columns = np.array(self._history).reshape(-1, len(self._WATCHED)).T
+        self._until_review = max(100, 10 ** int(np.log10(columns.shape[1])))
+        self._warn(self._problems(dict(zip(self._WATCHED, columns[:, None], strict=True))))
+
+    def _problems(self, stats: dict[str, Array]) -> dict[str, str]:
+        """Return what the ``_WATCHED`` statistics of this chain's kept draws show, by kind."""
+        raise NotImplementedError
 
     def _bytes(self, point: Point) -> bytes:
         return b"".join([np.asarray(point[name]).tobytes() for name in self._names])
@@ -150,13 +171,13 @@ class Step(VersionedStep):
                 )
 
     def _warn(self, problems: Mapping[str, str]) -> None:
-        """Send the first problem that this chain has not yet sent along with the next draw."""
-        for kind in problems:
-            if kind not in self._warned and self._warning is None:
-                self._warned.add(kind)
-                notice = _Notice(problems[kind])
-                notice.key = self._identity, self._run, kind
-                self._warning = SamplerWarning(WarningType.CONVERGENCE, notice, "warn")
+        """Send the problems that this chain has not yet sent along with the next draw."""
+        new = {kind: text for kind, text in problems.items() if kind not in self._warned}
+        if new:
+            self._warned.update(new)
+            notice = _Notice("\n".join(new.values()))
+            notice.parts = {(self._identity, self._run, kind): text for kind, text in new.items()}
+            self._warning = SamplerWarning(WarningType.CONVERGENCE, notice, "warn")
 
     @staticmethod
     def competence(var: Any, has_grad: bool = False) -> Competence:

@@ -25,7 +25,6 @@ from pymc_rdim.target.prior_mass import PriorMass, prior_mass
 _log = logging.getLogger("pymc.rdim")
 
 BLOCK_TUNE = 600
-_WATCHED = ("rdim_accepted", "rdim_candidate_log_weight", "rdim_n_trials", "rdim_n_nan")
 
 
 def run_statistics(fitted: Fitted, mass: PriorMass) -> Stats:
@@ -97,6 +96,8 @@ class RejectionIndependenceMH(Step):
         "rdim_dominated": ("Dominated", ".0%"),
     }
 
+    _WATCHED = ("rdim_accepted", "rdim_candidate_log_weight", "rdim_n_trials", "rdim_n_nan")
+
     def __init__(
         self,
         vars: Any = None,
@@ -158,7 +159,6 @@ class RejectionIndependenceMH(Step):
     def _start(self, point: Point) -> None:
         target, self._count = self._target, 0
         self._warned.update(self._announced)
-        self._history: list[Stats] = []
         self._queue: Iterator[tuple[Point, Stats]] = iter(())
         self._ahead = 1
         workers = target.evaluator.workers
@@ -237,8 +237,6 @@ class RejectionIndependenceMH(Step):
         else:
             values, stats = self._next_draw(point, moved)
         self._last = stats
-        if not self.tune:
-            self._watch(stats)
         return values, stats
 
     @property
@@ -286,14 +284,5 @@ class RejectionIndependenceMH(Step):
             stats.update(zip(draws, row, strict=True))
             yield {name: value[i, ...] for name, value in values}, stats
 
-    def _watch(self, stats: Stats) -> None:
-        """Look for problems every so often, as nothing of ours runs when the chain ends."""
-        self._history.append([stats[name] for name in _WATCHED])  # type: ignore[arg-type]
-        count = len(self._history)
-        if self._remaining == 1 or (
-            not self._remaining and count % max(100, 10 ** int(np.log10(count))) == 0
-        ):
-            columns = dict(
-                zip(_WATCHED, np.array(self._history, dtype=float).T[:, None], strict=True)
-            )
-            self._warn(rejection_problems(self._constants | columns))
+    def _problems(self, stats: statistics.Statistics) -> dict[str, str]:
+        return rejection_problems(self._constants | stats)

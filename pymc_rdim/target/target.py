@@ -109,12 +109,11 @@ class Target:
             dtypes=tuple(v.dtype for v in variables),
             angles=tuple(v.name for v in variables if self._has(v, CircularTransform)),
         )
-        self._data = shared_inputs([*terms.values(), *model.free_RVs])
-        self._data_digest = self.data_digest()
-        self._arrays = [v.container.storage[0] for v in self._data]
+        self._data: list[Variable] = []
+        self.watch([*terms.values(), *model.free_RVs])
         self.terms = dict(zip(terms, self.prepare(list(terms.values()), summed=True), strict=True))
         self.is_opaque = calls_user_code(self.terms.values())
-        self._stages = [self.program([total(stage)]) for stage in self._staged_terms()]
+        self._stages = [self.program([total(stage)]) for stage in self.staged_terms()]
 
     def transform(self, variable: Variable) -> Any:
         """Return a value variable's transform, or None."""
@@ -135,7 +134,7 @@ class Target:
         inputs, others = ([self.symbols[v] for v in vs] for vs in (self.variables, self.others))
         return Program([*inputs, *extra], graphs, self.evaluator, others, self.compile_kwargs)
 
-    def _staged_terms(self) -> list[list[Variable]]:
+    def staged_terms(self) -> list[list[Variable]]:
         """Order the terms so that each sees only the points that earlier ones allow.
 
         Discrete priors come first, one at a time, because a category out of range cannot index.
@@ -152,6 +151,12 @@ class Target:
                 discrete.append([term])
         return [stage for stage in (*discrete, prior, likelihood) if stage]
 
+    def watch(self, graphs: Sequence[Variable]) -> None:
+        """Count the shared data behind these graphs among what makes the target stale."""
+        self._data = list(dict.fromkeys(self._data + shared_inputs(graphs)))
+        self._data_digest = self.data_digest()
+        self._arrays = [v.container.storage[0] for v in self._data]
+
     def data_digest(self) -> list[tuple[Any, int]]:
         """Return checksums of the shared data as it is now."""
         values = [np.ascontiguousarray(v.get_value(borrow=True)) for v in self._data]
@@ -159,6 +164,8 @@ class Target:
 
     def is_stale(self, thorough: bool = True) -> bool:
         """Say whether the data has changed; only a ``thorough`` look sees a change in place."""
+        if not self._data:
+            return False
         arrays = [v.container.storage[0] for v in self._data]
         if not thorough and all(map(operator.is_, arrays, self._arrays)):
             return False
@@ -178,10 +185,17 @@ class Target:
 
     def log_density(self, x: Array) -> Array:
         """Return the unnormalised log density of each row. It may hold NaN."""
+        return self._through(self._stages, x)
+
+    def prior_allows(self, x: Array) -> Array:
+        """Say which rows have positive density, as far as can be told without the user's code."""
+        return self._through(self._stages[: len(self._stages) - self.is_opaque], x) > -np.inf
+
+    def _through(self, stages: Sequence[Program], x: Array) -> Array:
         finite = np.isfinite(x).all(axis=1)
         result, rows = np.where(finite, 0.0, -np.inf), np.flatnonzero(finite)
         values = self.space.split(x if len(rows) == len(x) else x[rows])
-        for stage in self._stages:
+        for stage in stages:
             if not len(rows):
                 break
             if stage is self._stages[-1]:
@@ -212,20 +226,21 @@ class Target:
                 raise failure.error from None
             if failure.batch_size == count or count == 1:
                 row = failure.rows[0] if count > 1 else 0
-                raise self._failure(failure.error, values, row) from failure.error
+                raise self.failure(failure.error, values, row) from failure.error
         except WorkersFailed as failure:
             raise failure.__cause__ from None  # type: ignore[misc]
         except Exception as error:
             if count == 1:
                 if isinstance(error, np.linalg.LinAlgError | ParameterValueError):
                     return np.full((1, *shape), np.nan)
-                raise self._failure(error, values, 0) from error
+                raise self.failure(error, values, 0) from error
         halves = (slice(count // 2), slice(count // 2, None))
         return np.concatenate(
             [self.evaluate(program, [v[h] for v in values], shape) for h in halves]
         )
 
-    def _failure(self, error: BaseException, values: list[Array], row: int) -> LikelihoodError:
+    def failure(self, error: BaseException, values: list[Array], row: int) -> LikelihoodError:
+        """Return the error for an exception at one row of values, which names those values."""
         values = [value[row : row + 1] for value in values]
         point = dict(zip(self.space.names, (value[0] for value in values), strict=True))
         point |= {v.name: value for v, value in zip(self.others, self.context, strict=True)}

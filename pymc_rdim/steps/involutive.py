@@ -1,0 +1,169 @@
+"""Metropolis-Hastings as an involution on an expanded space."""
+
+from collections.abc import Callable, Iterator
+from math import exp, inf
+from typing import Any, ClassVar
+
+import numpy as np
+import pymc as pm
+
+from pymc_rdim.errors import ModelError
+from pymc_rdim.kernels import involutive
+from pymc_rdim.numerics import Array
+from pymc_rdim.results import statistics
+from pymc_rdim.results.problems import involutive_problems
+from pymc_rdim.steps.base import Point, Stats, Step
+from pymc_rdim.target.auxiliary import Auxiliary
+from pymc_rdim.target.fitted import numerics
+from pymc_rdim.target.involution import Involution, Move
+from pymc_rdim.target.proposal import Proposal
+
+BATCH = 1024
+
+
+class InvolutiveMH(Step):
+    """Any Metropolis-Hastings move, written as an involution.
+
+    The step draws z from ``auxiliary``, sets (x', z') = T(x, z), and accepts with probability
+    min(1, π(x') q(z'|x') |det ∂T| / (π(x) q(z|x))).
+
+    Parameters
+    ----------
+    vars : variable or list of variables, optional
+        What the step samples. All free variables by default.
+    involution : callable
+        ``involution(state, z)`` returns ``(new_state, new_z)`` in PyTensor. ``state`` is a dict
+        keyed by value-variable names, such as ``"sigma_log__"``; a key left out of ``new_state`` is
+        unchanged. Applied twice, it must return its arguments. A map that never does is refused,
+        and a move at which it does not is rejected.
+    auxiliary : distribution, dict or callable
+        A ``.dist()``, a dict of them, or a function of ``state`` that returns either.
+    log_jac_det : callable or float, optional
+        ``log_jac_det(state, z)`` is log|det ∂T|. By default it is derived by automatic
+        differentiation, against which a given one is checked.
+    model : pymc.Model, optional
+    rng : int or Generator, optional
+    initial_point : dict, optional
+        Values of the value variables, around which the involution is checked.
+    compile_kwargs : dict, optional
+        Passed to ``pytensor.function``.
+    blocked : bool, default True
+
+    Examples
+    --------
+    >>> def scale(state, z):
+    ...     return {"x": state["x"] * pt.exp(z)}, -z
+    >>> step = InvolutiveMH([x], involution=scale, auxiliary=pm.Normal.dist())
+    """
+
+    name = "involutive_mh"
+    default_tune_steps = 1000
+    stats_dtypes_shapes: ClassVar = {
+        name: (kind, []) for name, kind in statistics.INVOLUTIVE.items()
+    }
+    _COLUMNS: ClassVar = {"involutive_accepted": ("Accepted", ".0%")}
+    _WATCHED = ("involutive_accepted", "involutive_irreversible", "involutive_nan")
+
+    def __init__(
+        self,
+        vars: Any = None,
+        *,
+        involution: Callable[..., Any],
+        auxiliary: Any,
+        log_jac_det: Any = None,
+        model: pm.Model | None = None,
+        rng: Any = None,
+        initial_point: Point | None = None,
+        compile_kwargs: dict[str, Any] | None = None,
+        blocked: bool = True,
+    ) -> None:
+        self._given = involution, auxiliary, log_jac_det
+        self._configure(vars, model, rng, initial_point, compile_kwargs)
+        self._declare(statistics.INVOLUTIVE)
+
+    def _build(self) -> None:
+        target = self._target = self._new_target()
+        with numerics(target):
+            self._proposal = Proposal(target, self._move())
+        space = target.space
+        self._layout = list(zip(space.names, space.slices, space.shapes, space.dtypes, strict=True))
+
+    def _move(self) -> Move:
+        involution, auxiliary, log_jac_det = self._given
+        self._auxiliary = Auxiliary(self._target, auxiliary)
+        return Involution(self._target, involution, self._auxiliary, log_jac_det).move
+
+    def _start(self, point: Point) -> None:
+        self._queue: Iterator[tuple[Array | None, float]] = iter(())
+        self._others: list[Array] = []
+        self._others_held = b""
+        if not np.isfinite(x := self._target.space.flatten(point)).all():
+            raise ModelError(
+                f"The starting value of {self._target.space.owners(~np.isfinite(x))} is not finite. "
+                "Give it an initval inside its support."
+            )
+        self._seed()
+
+    def _seed(self) -> None:
+        self._auxiliary.seed(self.rng)
+
+    def _draw_batch(self) -> Any:
+        """Return auxiliary draws in rows, or Nones if each must wait for its state."""
+        if self._auxiliary.follows_state:
+            return [None] * BATCH
+        return self._auxiliary.draw(self.rng, BATCH)
+
+    def _refresh(self, point: Point) -> None:
+        target = self._target
+        self._x = target.space.flatten(point)
+        self._others = [np.array(point[v.name], dtype=v.dtype) for v in self._proposal.others]
+        target.context = [np.array(point[v.name], dtype=v.dtype) for v in target.others]
+        with np.errstate(all="ignore"):
+            self._height = float(np.fmax(target.log_density(self._x[None])[0], -np.inf))
+
+    def _advance(self, point: Point, moved: bool) -> tuple[Point | None, Stats]:
+        if self._proposal.others:
+            held = b"".join([np.asarray(point[v.name]).tobytes() for v in self._proposal.others])
+            moved, self._others_held = moved or held != self._others_held, held
+        if moved:
+            self._refresh(point)
+        drawn = next(self._queue, None)
+        if drawn is None:
+            batch = self._draw_batch()
+            self._queue = zip(
+                batch, (-self.rng.standard_exponential(len(batch))).tolist(), strict=True
+            )
+            drawn = next(self._queue)
+        z, log_uniform = drawn
+        result = self._proposal(
+            self._x, self._auxiliary.draw_given(point) if z is None else z, self._others
+        )
+        height, correction, reverses = result[-3:].tolist()
+        accepted, log_ratio = involutive.transition(self._height, height, correction, log_uniform)
+        if not reverses or not height < inf or log_ratio != log_ratio or correction == inf:
+            accepted, log_ratio = False, -inf
+        stats = {
+            "involutive_accepted": accepted,
+            "involutive_acceptance_probability": exp(log_ratio) if log_ratio < 0 else 1.0,
+            "involutive_irreversible": not reverses,
+            "involutive_nan": height != height,
+        }
+        if not accepted:
+            return None, stats
+        self._x, self._height = result[:-3], height
+        return self._values(), stats
+
+    def _values(self) -> Point:
+        x = self._x
+        return {
+            name: x[where].astype(dtype).reshape(shape)
+            for name, where, shape, dtype in self._layout
+        }
+
+    def _problems(self, stats: statistics.Statistics) -> dict[str, str]:
+        if self._height == -inf:
+            raise ModelError(
+                f"The chain has found no point of positive density near {self._target.space.describe(self._x)}. "
+                "Give initvals where the density is positive."
+            )
+        return involutive_problems(stats)

@@ -1,0 +1,135 @@
+"""One seed of each case in the gauntlet, and what the fit refuses."""
+
+import logging
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+from scipy import stats
+
+from benchmarks.hard_cases import CASES
+from benchmarks.judging import faults
+from pymc_rdim import (
+    ImproperPosteriorError,
+    ModelError,
+    RejectionIndependenceMH,
+    diagnose,
+    fit_envelope,
+)
+from tests.support import assert_evidence, assert_mean, drive, run, simulator_model, values
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_right_and_unflagged(name):
+    case = CASES[name](np.random.default_rng(0))
+    idata = drive(case.model)
+    assert not faults(case, idata)
+    assert diagnose(idata).ok
+    assert_evidence(idata, case.log_evidence, case.evidence_error)
+
+
+def test_the_judge_sees_a_missed_neck_and_diagnose_says_so():
+    case = CASES["centred_schools"](np.random.default_rng(0))
+    light = {"mu": stats.norm(4, 4), "tau_log__": stats.norm(1.8, 0.4), "theta": stats.norm(5, 7)}
+    idata = drive(case.model, envelope=light)
+    assert any("tau" in fault for fault in faults(case, idata))
+    assert not diagnose(idata).ok
+
+
+def test_flat_priors_and_a_start_eleven_orders_down():
+    rng = np.random.default_rng(0)
+    year = np.arange(1950.0, 2020)
+    design, y = np.column_stack([np.ones(70), year]), 1e5 + 3 * year + rng.normal(0, 20, 70)
+    with pm.Model() as model:
+        pm.Normal("y", design @ pm.Flat("beta", shape=2), pm.HalfFlat("sigma"), observed=y)
+    assert model.point_logps()["y"] < -1e11
+    beta, (squares,), *_ = np.linalg.lstsq(design, y)
+    idata = drive(model)
+    assert_mean(values(idata, "beta")[..., 1], beta[1])
+    assert_mean(values(idata, "sigma") ** 2, squares / (70 - 5))
+
+
+def needle(initval=None):
+    """Half the mass is in a mode that no search would find."""
+    with pm.Model() as model:
+        parts = [
+            pm.MvNormal.dist(np.zeros(4), np.eye(4)),
+            pm.MvNormal.dist(np.full(4, 3.0), 1e-8 * np.eye(4)),
+        ]
+        pm.Mixture("x", [0.5, 0.5], parts, initval=initval)
+    return model
+
+
+def test_initvals_are_hints():
+    hint = np.full(4, 3.0001)
+    with needle(np.zeros(4)):
+        runs = [run(RejectionIndependenceMH(), initvals={"x": hint}), drive(initvals=[{"x": hint}])]
+        one_chain_knows = run(RejectionIndependenceMH(), initvals=[{"x": hint}, {"x": np.zeros(4)}])
+    for idata in (*runs, drive(needle(hint))):
+        assert_mean(values(idata, "x").sum(axis=-1) > 11, 0.5)
+    assert "initvals" in diagnose(one_chain_knows).problems[0]
+
+
+IMPROPER = {
+    "a": lambda: (pm.Flat("a"), pm.Normal("b")),
+    "a', 'b": lambda: pm.Normal("y", pm.Flat("a") + pm.Flat("b"), observed=[1.0, 2.0]),
+    "s": lambda: pm.Normal("y", 0, pm.HalfFlat("s"), observed=1.0),
+    "slope": lambda: pm.Bernoulli(
+        "y", logit_p=pm.Flat("slope") * np.array([-1, 1]), observed=[0, 1]
+    ),
+    "t": lambda: pm.Potential("p", -0.4 * pt.log1p(pm.Flat("t") ** 2)),
+}
+
+
+@pytest.mark.parametrize("culprit", IMPROPER)
+def test_an_improper_posterior_is_refused(culprit):
+    with pm.Model(), pytest.raises(ImproperPosteriorError, match=f"'{culprit}"):
+        IMPROPER[culprit]()
+        fit_envelope()
+
+
+def test_a_heavy_tail_under_a_flat_prior_is_proper():
+    with pm.Model():
+        pm.Cauchy("y", pm.Flat("x"), 1, observed=2.0)
+        assert_mean(values(drive(), "x") > 3, 0.25)
+
+
+def test_no_finite_density_is_refused():
+    with pm.Model(), pytest.raises(ModelError, match="-inf or NaN at the initial point"):
+        pm.Uniform("y", 0, pm.Uniform("top", 0, 1), observed=2.0)
+        fit_envelope()
+
+
+def test_a_start_with_zero_density_is_ordinary():
+    with pm.Model():
+        pm.Potential("wall", pt.switch(pm.Normal("x") > 3, 0, -np.inf))
+        assert_mean(values(drive(), "x"), stats.truncnorm(3, np.inf).mean())
+
+
+def test_nan_trials_are_counted():
+    idata = drive(simulator_model(lambda x: np.nan if x[0] > 4 else 0.0), 300)
+    assert values(idata, "x")[..., 0].max() < 4
+    assert values(idata, "rdim_n_nan").sum() > 0
+
+
+def test_a_noisy_likelihood_is_refused():
+    rng = np.random.default_rng(0)
+    with pytest.raises(ModelError, match="noisy"):
+        fit_envelope(model=simulator_model(lambda x: -x @ x + rng.normal(0, 0.1)))
+
+
+def test_a_thousand_coupled_dimensions_are_sent_to_nuts():
+    with pm.Model(), pytest.raises(ModelError, match="use NUTS"):
+        pm.Potential("chain", -pt.abs(pt.diff(pm.Laplace("x", 0, 1, shape=1000))).sum())
+        RejectionIndependenceMH()
+
+
+def test_an_envelope_that_stays_poor_is_announced_and_cycled_with_a_walk(caplog):
+    with pm.Model(), caplog.at_level(logging.WARNING):
+        x = pm.Normal("x", 0, 2, shape=70)
+        pm.Potential("chain", -20 * ((x[1:] - pt.sin(3 * x[:-1])) ** 2).sum())
+        idata = run(RejectionIndependenceMH(), 30, tune=0, chains=1)
+    assert "NUTS" in caplog.text
+    assert not diagnose(idata).ok
+    assert values(idata, "rdim_walk_acceptance").mean() > 0

@@ -1,0 +1,103 @@
+"""Discrete unknowns and hierarchies, at default settings."""
+
+import hierarchy
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import special, stats
+
+from benchmarks.judging import smallest_ess
+from benchmarks.structured_cases import DISCRETE
+from pymc_rdim import diagnose, fit_envelope
+from tests.support import assert_evidence, assert_mean, drive, values
+
+
+@pytest.mark.filterwarnings("ignore:.*(missing values|in cast)")
+@pytest.mark.parametrize("name", DISCRETE)
+def test_discrete_unknowns_match_enumeration(name):
+    model, known, log_evidence = DISCRETE[name]()
+    idata = drive(model)
+    for draws, mean in known.values():
+        assert_mean(draws(idata.posterior), mean)
+    assert_evidence(idata, log_evidence)
+    assert smallest_ess(idata, [rv.name for rv in model.free_RVs]) > 1000
+
+
+def test_a_category_chooses_between_distant_modes():
+    with pm.Model():
+        k = pm.Categorical("k", [0.05, 0.6, 0.0, 0.35])
+        pm.Normal(
+            "x", pm.math.constant([-30.0, 0, 0, 20])[k], pm.math.constant([0.2, 3, 1, 1.0])[k]
+        )
+        idata = drive()
+    assert_mean(values(idata, "k") == 0, 0.05)
+    assert_mean(values(idata, "x"), -1.5 + 7)
+    assert_evidence(idata, 0)
+
+
+def test_a_model_with_nothing_continuous():
+    with pm.Model():
+        pm.Binomial("k", pm.Poisson("n", 4), 0.3)
+        idata = drive()
+    assert_mean(values(idata, "k") == 0, np.exp(-1.2))
+    assert_evidence(idata, 0)
+
+
+def test_a_thousand_poisson_groups():
+    counts = hierarchy.simulate(1000)
+    idata = drive(hierarchy.build(counts), 300)
+    log_evidence, mean, spread, first = hierarchy.exact(counts)
+    assert_mean(values(idata, "mean"), mean)
+    assert_mean(values(idata, "spread"), spread)
+    assert_mean(values(idata, "effect")[..., 0], first)
+    assert_evidence(idata, log_evidence)
+    assert smallest_ess(idata, ["mean", "spread"]) > 400
+
+
+@pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.parametrize("true_spread", [0.0, 1.0])
+def test_normal_groups_with_and_without_a_neck(centred, true_spread):
+    y = np.random.default_rng(0).normal(0, np.hypot(1, true_spread), 60)
+    with pm.Model():
+        mu, tau = pm.Normal("mu"), pm.HalfNormal("tau")
+        theta = (
+            pm.Normal("theta", mu, tau, shape=60)
+            if centred
+            else mu + tau * pm.Normal("z", shape=60)
+        )
+        pm.Normal("y", theta, 1, observed=y)
+        idata = drive()
+    tau, step = np.linspace(0.001, 2.999, 1500, retstep=True)
+    variance = 1 + tau**2
+    log_joint = -0.5 * (
+        (y @ y - y.sum() ** 2 / (variance + 60)) / variance
+        + 59 * np.log(variance)
+        + np.log(variance + 60)
+    )
+    log_joint += stats.halfnorm.logpdf(tau) - 30 * np.log(2 * np.pi)
+    below = special.softmax(log_joint).cumsum()
+    for level in (0.02, 0.5):
+        index = below.searchsorted(level)
+        assert_mean(values(idata, "tau") < tau[index] + step / 2, below[index])
+    assert_evidence(idata, special.logsumexp(log_joint) + np.log(step))
+    assert diagnose(idata).ok
+
+
+def test_correlated_intercepts_and_slopes():
+    rng = np.random.default_rng(0)
+    group, x = np.repeat(np.arange(150), 4), rng.normal(2, 1, 600)
+    y = rng.normal(size=600) + x
+    with pm.Model():
+        slope = pm.Normal("slope", pm.Normal("level"), 1, shape=150)
+        pm.Normal("y", pm.Normal("intercept", shape=150)[group] + slope[group] * x, 1, observed=y)
+        idata = drive()
+    covariance = np.eye(600) + np.outer(x, x) + (group[:, None] == group) * (1 + np.outer(x, x))
+    assert_evidence(idata, stats.multivariate_normal(cov=covariance).logpdf(y))
+    assert values(idata, "rdim_n_trials").mean() < 4
+
+
+def test_groups_with_two_modes_are_not_taken_for_one():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("theta", 0.1, 2, shape=400) ** 2, 0.3, observed=np.full(400, 4.0))
+        with pytest.raises(ValueError, match="NUTS"):
+            fit_envelope()
