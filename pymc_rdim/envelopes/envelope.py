@@ -11,7 +11,7 @@ import numpy as np
 
 from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.envelopes.features import Regression
-from pymc_rdim.envelopes.grouped import Grouped
+from pymc_rdim.envelopes.grouped import Classes, Effects, Grouped
 from pymc_rdim.envelopes.shapes import Shapes
 from pymc_rdim.envelopes.space import Space
 from pymc_rdim.envelopes.student import StudentT
@@ -138,6 +138,8 @@ _STORED = (
     StudentT,
     Triangular,
     Grouped,
+    Effects,
+    Classes,
     Regression,
     Shapes,
     Table,

@@ -42,7 +42,7 @@ class Shapes:
     def sample(self, rng: Rng, size: int) -> Array:
         """Return draws with shape (density, draw)."""
         cumulative = np.cumsum(self._masses, axis=1)[:, :-1]
-        cells = np.array([edges.searchsorted(rng.random(size)) for edges in cumulative]) - 1
+        cells = np.array([edges.searchsorted(rng.random(size)) for edges in cumulative], int) - 1
         cells = cells.reshape(len(self.table), size)
         inner = cells.clip(0, CELLS - 1)
         slope = np.take_along_axis(np.diff(self.table) + 1e-300, inner, axis=1)

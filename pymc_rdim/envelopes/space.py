@@ -51,6 +51,19 @@ class Space:
         return self.spread([name in self.angles for name in self.names])
 
     @cached_property
+    def is_transformed(self) -> Array:
+        """Which coordinates are on a log or other transformed scale, by PyMC's naming."""
+        return self.spread([name.endswith("__") for name in self.names])
+
+    def restricted(self, coordinates: Array) -> "Space":
+        """Return the space of the variables that start at these coordinates."""
+        kept = [i for i, where in enumerate(self.slices) if where.start in coordinates]
+        names, shapes, dtypes = zip(
+            *((self.names[i], self.shapes[i], self.dtypes[i]) for i in kept), strict=True
+        )
+        return Space(names, shapes, dtypes, tuple(name for name in self.angles if name in names))
+
+    @cached_property
     def resolution(self) -> float:
         """The relative precision of the coarsest floating-point variable."""
         return float(np.finfo("float32" if "float32" in self.dtypes else "float64").eps)

@@ -6,7 +6,7 @@ from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.envelopes.student import StudentT
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
-from pymc_rdim.fitting.students import fit_mixture, fit_student
+from pymc_rdim.fitting.students import fit_mixture, fit_student, robust_scale
 from pymc_rdim.fitting.walkers import Walkers
 from pymc_rdim.numerics import Array, Rng, flattened, normalise, resample
 
@@ -24,7 +24,8 @@ def find_suspects(
     else:
         count, steps = problem.affordable(0.0003, 32, 128), 8 if problem.is_costly else 12
     weights, _ = flattened(pool.log_weights, min(count, len(pool.x) / 2))
-    guides = pool.x[resample(weights, 4 * count, rng)]
+    guide_rows = resample(weights, 4 * count, rng)
+    guides = pool.x[guide_rows]
     rows = resample(weights, 8 * count, rng)
     walkers = Walkers(problem, pool.x[rows], pool.height[rows], rng)
     suspects, pull = [np.empty((0, problem.size))], np.zeros(len(rows))
@@ -41,6 +42,9 @@ def find_suspects(
         pull = lure[rows]
         for _ in range(4):
             walkers.step(lambda x, height: height, walkers.x if step > 8 and step % 8 else guides)
+    floor = np.quantile(pool.height[guide_rows], 0.05) - 6
+    x, height = _along_axes(problem, guides, rng)
+    suspects.append(x[(height > floor) & (height - density.log_density(x) - log_c > SUSPECT)])
     if thorough:
         suspects += _sharpen(problem, density, log_c, pool, rng)
     return np.unique(np.concatenate(suspects), axis=0)
@@ -67,13 +71,46 @@ def _sharpen(problem: Problem, density: Density, log_c: float, pool: Pool, rng: 
     return suspects
 
 
+def _along_axes(problem: Problem, points: Array, rng: Rng) -> tuple[Array, Array]:
+    """Push one coordinate at a time far out. In many dimensions no walk would pick the right one."""
+    rows = np.arange(problem.affordable(0.002, 8 * problem.size, 32 * problem.size))
+    columns, side = rows % problem.size, np.where(rows // problem.size % 2, 1, -1)
+    spread = robust_scale(points, np.ones(len(points)))[1]
+    x = points[rng.integers(len(points), size=len(rows))]
+    x[rows, columns] += side * spread[columns] * np.exp(rng.uniform(1, 2.3, len(rows)))
+    x = problem.space.rounded(x)
+    return x, problem.log_density(x)
+
+
 def cover(suspects: Array, bulk: StudentT) -> Mixture:
     """Return a density around the suspects, whose trials will show how much mass is there."""
     count, size = suspects.shape
     if count > 4 * size + 10:
         weights = np.full(count, 1 / count)
-        fitted = fit_mixture(suspects, weights, most=6, sweeps=1).parts()
-        fitted.append((0.3, fit_student(suspects, weights)))
-        return Mixture.of((w, t.widened(1.25, min(t.df, 5.0))) for w, t in fitted)  # type: ignore[attr-defined]
-    centres = suspects[:: max(1, count // 3)]
-    return Mixture.of((1, StudentT(x, bulk.factor * s, 4.0)) for x in centres for s in (0.2, 0.8))
+        fitted = [
+            *fit_mixture(suspects, weights, most=6, sweeps=1).parts(),
+            (0.3, fit_student(suspects, weights)),
+        ]
+        parts = [(w, t.widened(1.25, min(t.df, 5.0))) for w, t in fitted if isinstance(t, StudentT)]
+    else:
+        centres = suspects[:: max(1, count // 3)]
+        parts = [(0.2, StudentT(x, bulk.factor * s, 4.0)) for x in centres for s in (0.2, 0.8)]
+    return Mixture.of(parts + _shifted(suspects, bulk))
+
+
+def _shifted(suspects: Array, bulk: StudentT) -> list[tuple[float, StudentT]]:
+    """Return copies of the bulk, each moved out along a coordinate in which suspects stand out."""
+    spread = np.linalg.norm(bulk.factor, axis=1)
+    z = (suspects - bulk.mean) / spread
+    z = np.hstack([z, -z])
+    votes = np.bincount(z.argmax(axis=1), z.max(axis=1) > 3.5, z.shape[1])
+    parts = []
+    for choice in np.argsort(-votes)[: min(3, np.count_nonzero(votes))]:
+        column, side = choice % len(spread), 1 - 2 * (choice >= len(spread))
+        distance = spread[column] * np.quantile(z[z[:, choice] > 3.5, choice], 0.25)
+        mean, frame = bulk.mean.copy(), np.column_stack([bulk.factor, np.zeros(len(spread))])
+        mean[column] += side * distance
+        frame[column] = 0
+        frame[column, -1] = distance / 3
+        parts.append((0.4, StudentT.from_frame(mean, frame, bulk.df)))
+    return parts

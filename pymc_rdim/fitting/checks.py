@@ -50,7 +50,7 @@ def refuse_improper(problem: Problem, x: Array, bulk: StudentT, far: Array) -> N
     length = np.abs(rays).max(axis=1, keepdims=True)
     rays = rays[length[:, 0] > 1e-6] / length[length[:, 0] > 1e-6]
     # On a log scale, 300 is as far as arithmetic goes; on a plain one it is no distance at all.
-    logged = problem.space.spread([name.endswith("__") for name in problem.space.names])
+    logged = problem.space.is_transformed
     horizon = np.where(logged, 300.0, 1e11 * np.maximum(1, np.abs(problem.starts[0])))
     outside = free & (np.abs(x) > horizon / 2)
     reach = (horizon / np.maximum(np.abs(rays), 1e-300)).min(axis=1, keepdims=True)
@@ -78,7 +78,7 @@ def refuse_uncovered(problem: Problem, density: Density, rng: Rng) -> None:
     if not np.isfinite(height).any():
         return
     anchor = x[np.argmax(np.where(np.isfinite(density.log_density(x)), height, -np.inf))]
-    logged = space.spread([name.endswith("__") for name in space.names])
+    logged = space.is_transformed
     distances = np.unique(np.r_[10.0 ** np.arange(-6, 8, 0.2), np.arange(1, 21)])
     columns = rng.permutation(problem.size)[:MAX_SCANNED]
     for column, side in product(columns, (1, -1)):

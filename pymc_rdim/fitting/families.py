@@ -12,6 +12,7 @@ from pymc_rdim.fitting.transport import fit_oblique, fit_triangular
 from pymc_rdim.numerics import Array, effective_size, log_sum_exp
 
 DEFENSIVE_SHARE = 0.03
+MAX_TRANSPORT_SIZE = 130
 
 
 def defended(core: Density, bulks: Mixture) -> Mixture:

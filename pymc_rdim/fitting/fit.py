@@ -92,7 +92,11 @@ def _from_population(problem: Problem, x: Array, modes: Mixture | None, rng: Rng
     whole = Mixture.of([(1.0, fit_student(x, weights))])
     parts = families.mixture_components(x, weights, whole, 6)
     parts = [t.widened(1.2, min(t.df, 6.0)) for t in parts if isinstance(t, StudentT)]
-    shaped = families.transports(problem, whole, x, weights, 0) if problem.size <= 60 else []
+    shaped = (
+        families.transports(problem, whole, x, weights, 0)
+        if problem.size <= families.MAX_TRANSPORT_SIZE
+        else []
+    )
     core = [(0.5 / len(group), part) for group in (parts, shaped) for part in group]
     bulks = whole
     if modes is not None:

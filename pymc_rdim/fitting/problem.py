@@ -27,7 +27,9 @@ class Problem:
     cost : float
         Seconds for one point, judged from the graph. It sets how much effort is affordable.
     unbounded : array of bool
-        Coordinates whose prior is improper.
+        Coordinates whose prior may be improper, and gives no scale.
+    prior_draws : array, optional
+        Draws from a prior that ``reference`` cannot stand for, such as a mixture.
     gradient : callable
         The gradient at each row, or None where there is none.
     terms : callable, optional
@@ -44,6 +46,7 @@ class Problem:
     starts: Array
     cost: float
     unbounded: Array
+    prior_draws: Array | None = None
     gradient: Callable[[Array], Array | None] = lambda x: None
     terms: Callable[[Array], Array] | None = None
     angle_centre: Array | None = None

@@ -132,7 +132,7 @@ class Refinement:
             ]
         if flexible and len(x) > 4 * problem.size + 20:
             most = int(np.clip(8 + 6 * turn, 1, 3e4 / problem.size**2 + 1))
-            if problem.size <= 60:
+            if problem.size <= families.MAX_TRANSPORT_SIZE:
                 split = self.is_hard and turn % 4 == 3
                 cells = fit_mixture(x, weights, 3) if split else self.bulks
                 candidates += families.transports(problem, cells, x, weights, turn)

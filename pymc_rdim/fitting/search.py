@@ -116,13 +116,18 @@ class Survey:
 def scatter(problem: Problem, rng: Rng, count: int) -> Array:
     """Return points spread over the prior at several scales, as a prior is often far too wide."""
     reference = problem.reference
-    scale = np.where(reference.boxed, 1.0, rng.choice([1.0, 1.0, 0.6, 0.35, 0.15], (count, 1)))
-    scale = np.where(
-        problem.unbounded & ~reference.boxed, 10 ** rng.uniform(-1, 0.7, (count, 1)), scale
-    )
-    z = rng.standard_normal((count, problem.size))
+    # The user's code is not sent far beyond the prior, where it may fail or be slow.
+    is_bold = problem.cost < 1e-2
+    scale = rng.choice([1.0, 2.5 if is_bold else 1.0, 1.0, 0.6, 0.35, 0.15], (count, 1))
+    decades = np.where(problem.space.is_transformed, 1.7, 3.5 if is_bold else 2.3)
+    scale = np.where(problem.unbounded, 10 ** (decades * rng.random((count, 1)) - 1), scale)
+    z = scale * rng.standard_normal((count, problem.size))
     z[:, reference.boxed] = rng.uniform(-1, 1, (count, reference.boxed.sum()))
-    return reference.centre + reference.scale * scale * z
+    x = reference.centre + reference.scale * z
+    if problem.prior_draws is not None:
+        drawn = min(count // 2, len(problem.prior_draws))
+        x[:drawn] = rng.permutation(problem.prior_draws)[:drawn]
+    return x
 
 
 def finite_points(problem: Problem, rng: Rng) -> tuple[Array, Array]:
@@ -222,7 +227,9 @@ def _near_modes(survey: Survey, rng: Rng, count: int) -> Array:
         order = orders.setdefault(length, rng.random((count, length)).argsort(axis=1))
         permuted[:, where] = np.take_along_axis(permuted[:, where], order, axis=1)
     scale = np.sqrt(np.mean(((means - centre) / survey.problem.reference.scale) ** 2))
-    spread = min(scale, 1.5) * survey.problem.reference.scale
+    spread = (
+        np.where(survey.problem.unbounded, scale, min(scale, 1.5)) * survey.problem.reference.scale
+    )
     among = np.where(rng.random((count, 1)) < 0.5, centre, (means[first] + means[second]) / 2)
     among = among + spread * noise * rng.uniform(0.3, 1, (count, 1))
     kind = rng.choice(4, count, p=[0.3, 0.1, 0.1, 0.5])

@@ -17,6 +17,7 @@ from pymc_rdim.numerics import Array, effective_size
 
 MAX_LEVELS = 256  # An integer that ranges over more values is treated as continuous.
 DRIVERS = 3  # Coordinates on which the others' regression coefficients may depend.
+DENSE = 30
 ROBUST_DF = 6.0
 
 
@@ -127,14 +128,15 @@ def _dictionaries(index: int, levels: Array, drivers: int) -> tuple[Array, Array
         return [atom(i, kind) for kind in (kinds.SOFT, *kinds.STEPS)]
 
     leading = range(min(index, drivers))
-    curved = [i for i in range(index) if i in leading or i >= index - 12]
+    recent = 24 if len(levels) <= DENSE else 2
+    curved = [i for i in range(index) if i in leading or i >= index - recent // 2]
     linear = [atom(i, kinds.LINEAR) for i in range(index)]
     single = [(a, ONE) for i in curved for a in curves(i)]
     gates = [a for i in leading for a in switches(i)][:60]
     joint = [(a, b) for a in gates for b in gates if a // kinds.KINDS < b // kinds.KINDS][:300]
     location = [(ONE, ONE), *((a, ONE) for a in linear), *single, *joint]
     location += [(atom(i, kinds.SQUARE), ONE) for i in curved]
-    location += [(a, b) for a in linear[-24:] for b in gates]
+    location += [(a, b) for a in linear[-recent:] for b in gates]
     return np.array(location), np.array(
         [(ONE, ONE), *((linear[i], ONE) for i in leading), *single, *joint]
     )
@@ -147,13 +149,15 @@ def _conditional(
     y, count = atoms.values[index], effective_size(weights)
     location_pairs, scale_pairs = _dictionaries(index, levels, drivers)
     location_features, scale_features = map(atoms.features, (location_pairs, scale_pairs))
-    for_location, for_scale = np.arange(index + 1), np.arange(1)
+    # Among many coordinates, regressing on all would add more noise than it removes.
+    forced = 1 + (index if len(levels) <= DENSE else min(index, drivers))
+    for_location, for_scale = np.arange(forced), np.arange(1)
     log_scale, standard = np.zeros(len(y)), y
     for sweep in range(7):
         precision = weights * np.exp(-2 * log_scale) / (ROBUST_DF + standard**2)
         precision /= precision.sum()
         if sweep in (2, 4):
-            for_location = select(location_features, y, precision, index + 1, count)
+            for_location = select(location_features, y, precision, forced, count)
         location = least_squares(location_features[for_location], y, precision)
         residual = y - location @ location_features[for_location]
         for _ in range(2):

@@ -112,7 +112,9 @@ def mean_ratio(log_sums: Any, trials: Any) -> tuple[float, float]:
     """
     estimate = float(log_sum_exp(log_sums) - np.log(trials.sum()))
     residuals = np.exp(log_sums - estimate) - trials
-    return estimate, float(np.sqrt((residuals**2).sum() * (1 + 1 / trials.size)) / trials.sum())
+    # Under a near-perfect envelope the variance comes from rare trials that weigh nothing, so allow
+    # for one more than was seen.
+    return estimate, float(np.sqrt((residuals**2).sum() + 1) / trials.sum())
 
 
 def disagreement(stats: Statistics) -> list[str]:

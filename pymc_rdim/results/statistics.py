@@ -1,5 +1,6 @@
 """The names of the statistics, and how to read them back from ArviZ data."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -44,22 +45,24 @@ def group(idata: Any, name: str) -> Any:
 def read(idata: Any, prefix: str) -> list[Statistics]:
     """Return arrays of shape (chain, draw) for each step that wrote statistics with this prefix."""
     dataset = group(idata, "sample_stats")
-    arrays = {}
-    for name in [] if dataset is None else dataset.data_vars:
-        if name.startswith(prefix):
-            array = dataset[name]
-            if "sample" in array.dims:
-                array = array.unstack("sample")
-            array = array.expand_dims([dim for dim in ("chain", "draw") if dim not in array.dims])
-            values = array.transpose("chain", "draw", ...).to_numpy()
-            arrays[name] = values.reshape(*values.shape[:2], int(np.prod(values.shape[2:])))
-    if arrays and not all(values.size for values in arrays.values()):
-        raise ValueError("This idata has no draws. Pass the run whole, or a slice that has some.")
-    steps = max((values.shape[2] for values in arrays.values()), default=0)
-    return [
-        {name: values[..., min(step, values.shape[2] - 1)] for name, values in arrays.items()}
-        for step in range(steps)
-    ]
+    steps: dict[tuple[str, int], Statistics] = {}
+    for stored in [] if dataset is None else dataset.data_vars:
+        # A Zarr trace tells steps apart by a prefix, and the default trace by a last axis.
+        sampler, name = re.findall(r"^(sampler_\d+__)?(.*)", stored)[0]
+        if not name.startswith(prefix):
+            continue
+        array = dataset[stored]
+        if not array.size:
+            raise ValueError(
+                "This idata has no draws. Pass the run whole, or a slice that has some."
+            )
+        if "sample" in array.dims:
+            array = array.unstack("sample")
+        array = array.expand_dims([dim for dim in ("chain", "draw") if dim not in array.dims])
+        values = array.transpose("chain", "draw", ...).to_numpy()
+        for index, layer in enumerate(np.moveaxis(values.reshape(*values.shape[:2], -1), 2, 0)):
+            steps.setdefault((sampler, index), {})[name] = layer
+    return list(steps.values())
 
 
 def read_rejection(idata: Any) -> list[Statistics]:

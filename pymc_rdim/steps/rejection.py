@@ -47,7 +47,7 @@ def mass_of_prior(fitted: Fitted) -> PriorMass:
     if not fitted.target.is_whole:
         return PriorMass(np.nan, np.nan)
     with numerics(fitted.target):
-        return prior_mass(fitted.target, fitted.problem.unbounded)
+        return prior_mass(fitted.target)
 
 
 class RejectionIndependenceMH(Step):

@@ -20,7 +20,6 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs, toposort
-from pytensor.ifelse import IfElse
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc, AllocEmpty, MakeVector, ScalarFromTensor
@@ -44,6 +43,11 @@ def is_opaque(op: Any) -> bool:
     module = type(op).__module__
     is_ours = module.startswith(("pytensor.", "pymc.")) and ".ode." not in module
     return isinstance(op, FromFunctionOp) or not (is_ours or isinstance(op, HasInnerGraph))
+
+
+def is_lazy(op: Any) -> bool:
+    """Say whether an Op is ``ifelse``, whose module differs between PyTensor versions."""
+    return type(op).__name__ == "IfElse"
 
 
 def all_nodes(outputs: Iterable[Variable]) -> Iterator[Apply]:
@@ -130,7 +134,7 @@ class Simplifier:
             replacement = _shortcut(op, inputs)
         if replacement is not None:
             return self([replacement]) if replacement not in inputs else [replacement]
-        if all(isinstance(v, Constant) for v in inputs) and not isinstance(op, IfElse):
+        if all(isinstance(v, Constant) for v in inputs) and not is_lazy(op):
             values = _fold(node, [v.data for v in inputs])
             return [constant(v, value) for v, value in zip(node.outputs, values, strict=True)]
         # Remaking a node passes static shapes on, but these Ops insist on their input types.
@@ -269,8 +273,13 @@ def prepare(
 
     def drop(op: Any, inputs: list[Variable]) -> Variable | None:
         # After lowering, the only casts left are on inputs, which are now plain tensors.
-        is_cast = type(op).__name__ == "TensorFromXTensor"
-        return inputs[0] if is_cast or (not check_bounds and _is_soft_check(op)) else None
+        if type(op).__name__ == "TensorFromXTensor":
+            return (
+                constant(inputs[0], inputs[0].data)
+                if isinstance(inputs[0], Constant)
+                else inputs[0]
+            )
+        return inputs[0] if not check_bounds and _is_soft_check(op) else None
 
     outputs = Simplifier(data | dict(replacements), drop)(outputs)
     risky = [i for i, v in enumerate(outputs) if _can_overflow(v, logged)]
@@ -319,7 +328,7 @@ def _is_soft_check(op: Any) -> bool:
 def _batchable(op: Any, inputs: list[Variable]) -> Variable | None:
     if _is_soft_check(op):
         return _guarded(inputs[0], inputs[1:], summed=False)
-    if isinstance(op, IfElse) and op.n_outs == 1 and not calls_user_code(inputs):
+    if is_lazy(op) and len(inputs) == 3 and not calls_user_code(inputs):
         same_shape = inputs[1].type.shape == inputs[2].type.shape
         return pt.switch(*inputs) if same_shape and static_size(inputs[1]) is not None else None
     return None

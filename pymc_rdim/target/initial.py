@@ -1,6 +1,6 @@
 """The model's initial point, found without compiling."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,15 @@ from pymc_rdim.numerics import Array
 from pymc_rdim.target.graph import constant, prepare
 
 
+def initial_point_function(model: pm.Model, initvals: Any) -> Callable[[int], dict[str, Array]]:
+    """Return a function from a seed to the value variables' initial values."""
+    with pytensor.config.change_flags(cxx=""):
+        return make_initial_point_fn(model=model, overrides=initvals, return_transformed=True)
+
+
 def initial_point(model: pm.Model, initvals: Mapping[Any, Any] | None = None) -> dict[str, Array]:
     """Return the value variables' initial values, the same on every call."""
-    with pytensor.config.change_flags(cxx=""):
-        return make_initial_point_fn(model=model, overrides=initvals, return_transformed=True)(0)
+    return initial_point_function(model, initvals)(0)
 
 
 def values_at_start(tensors: Sequence[Variable]) -> list[Array]:

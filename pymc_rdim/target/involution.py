@@ -59,7 +59,9 @@ def walk_move(target: Target) -> Move:
     ]
     space = Space(target.space.names, target.space.shapes, ("float64",) * len(z))
     new_state = [new.astype(x.dtype) for x, new in zip(state, new_state, strict=True)]
-    return Move(z, space, new_state, pt.constant(0.0, dtype="float64"), pt.all([True, *narrow]))
+    return Move(
+        z, space, new_state, pt.constant(0.0, dtype="float64"), pt.all([np.array(True), *narrow])
+    )
 
 
 class Involution:

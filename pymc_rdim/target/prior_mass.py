@@ -16,7 +16,7 @@ from pymc_rdim.fitting.fit import fit_joint
 from pymc_rdim.numerics import log_sum_exp
 from pymc_rdim.target.graph import prepare
 from pymc_rdim.target.problem import as_problem
-from pymc_rdim.target.reference import distribution_of, is_flat
+from pymc_rdim.target.reference import distribution_of, family, is_flat, is_handwritten
 from pymc_rdim.target.target import Target
 
 # PyMC leaves out, or in some versions mistakes, these distributions' constants.
@@ -33,11 +33,10 @@ class PriorMass:
     improper: tuple[str, ...] = ()
 
 
-def prior_mass(target: Target, unbounded: Any) -> PriorMass:
+def prior_mass(target: Target) -> PriorMass:
     """Find the integral: in closed form where one is known, otherwise by importance sampling."""
     model = target.model
-    pairs = zip(target.variables, target.space.slices, strict=True)
-    improper = [v for v, where in pairs if is_flat(target, v) or unbounded[where].any()]
+    improper = [variable for variable in target.variables if is_flat(target, variable)]
     if improper:
         return PriorMass(np.nan, np.nan, tuple(model.values_to_rvs[v].name for v in improper))
     known, unknown = {}, []
@@ -46,7 +45,7 @@ def prior_mass(target: Target, unbounded: Any) -> PriorMass:
         dist = distribution_of(rv)
         steps = [t for t in getattr(transform, "transform_list", [transform]) if t is not None]
         added = [t for t in steps if not _is_default(t, rv)]
-        if type(dist.owner.op).__name__.startswith(UNNORMALISED):
+        if family(target, variable).startswith(UNNORMALISED) or is_handwritten(target, variable):
             unknown.append(rv)
         elif len(added) == 1 and _orders_exchangeable(added[0], dist):
             *batch, length = target.point[variable.name].shape

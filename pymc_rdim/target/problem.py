@@ -10,7 +10,7 @@ from pymc_rdim.fitting.checks import refuse_noise
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.numerics import Array
 from pymc_rdim.target.initial import initial_point
-from pymc_rdim.target.reference import reference_density
+from pymc_rdim.target.reference import prior_draws, reference_density
 from pymc_rdim.target.target import Target
 
 
@@ -26,7 +26,8 @@ def as_problem(
             f"The initial value of {target.space.owners(~np.isfinite(start))} is not finite. "
             "Give it an initval inside its support."
         )
-    reference, unbounded = reference_density(target, start)
+    draws = prior_draws(target)
+    reference, unbounded = reference_density(target, start, draws)
     # The cost is known only once some point has reached the likelihood.
     if not np.isfinite(target.log_density(start[None])[0]) and not target.is_opaque:
         target.log_density(reference.sample(np.random.default_rng(0), 64))
@@ -38,6 +39,7 @@ def as_problem(
         starts=starts,
         cost=target.cost,
         unbounded=unbounded,
+        prior_draws=draws,
         gradient=target.gradient,
         terms=target.elementwise,
         announce=announce,

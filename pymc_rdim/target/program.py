@@ -10,7 +10,6 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.replace import vectorize_graph
 from pytensor.graph.traversal import toposort
-from pytensor.ifelse import IfElse
 from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
@@ -19,7 +18,7 @@ from pymc_rdim.numerics import Array
 from pymc_rdim.target.black_box import BlackBox, Calls
 from pymc_rdim.target.blockwise import batched, with_one_batch_axis
 from pymc_rdim.target.evaluator import Evaluator
-from pymc_rdim.target.graph import core_op, is_opaque, prepare
+from pymc_rdim.target.graph import core_op, is_lazy, is_opaque, prepare
 from pymc_rdim.target.operations import Operation, array_function, operation
 from pymc_rdim.target.scans import batched_scan, can_carry_batch
 
@@ -217,7 +216,7 @@ def _vectorise(
 ) -> list[Variable]:
     """Vectorise the graphs, or failing that wrap them whole as calls on one row."""
     # A lazy branch may guard code that must not run, and a batch would run both sides.
-    if not any(isinstance(node.op, IfElse) for node in toposort(outputs)):
+    if not any(is_lazy(node.op) for node in toposort(outputs)):
         try:
             return vectorize_graph(list(outputs), batch)
         except (NotImplementedError, TypeError, ValueError):

@@ -4,16 +4,21 @@ Scanning the density works where drawing cannot: for flat priors, and for a ``Cu
 only a logp.
 """
 
+from contextlib import suppress
+
 import numpy as np
+from pymc.distributions.custom import CustomDistRV
 from pytensor.graph.basic import Variable
 
 from pymc_rdim.envelopes.student import Independent
 from pymc_rdim.numerics import Array
 from pymc_rdim.target.graph import calls_user_code, lower_dims, static_size
+from pymc_rdim.target.initial import initial_point_function
 from pymc_rdim.target.target import Target
 
 _DISTANCES = 10.0 ** np.arange(-9, 11.1, 0.25)
 _OFFSETS = np.r_[-_DISTANCES[::-1], 0.0, _DISTANCES]
+PRIOR_DRAWS = 200
 DROP = 2.0  # Nats below its peak at which a normal density is two standard deviations out.
 SCANNED = 16  # Coordinates of a multivariate prior that are scanned; the rest take their median.
 
@@ -28,17 +33,42 @@ def distribution_of(rv: Variable) -> Variable:
     return lowered
 
 
-def _family(target: Target, variable: Variable) -> str:
+def family(target: Target, variable: Variable) -> str:
+    """Return the class name of the Op that draws a value variable's prior."""
     return type(distribution_of(target.model.values_to_rvs[variable]).owner.op).__name__
 
 
 def is_flat(target: Target, variable: Variable) -> bool:
     """Say whether a value variable's prior is one of PyMC's improper ones."""
-    return _family(target, variable) in ("FlatRV", "HalfFlatRV")
+    return family(target, variable) in ("FlatRV", "HalfFlatRV")
 
 
-def reference_density(target: Target, start: Array) -> tuple[Independent, Array]:
-    """Return a rough stand-in for the prior, and which coordinates have an improper one."""
+def is_handwritten(target: Target, variable: Variable) -> bool:
+    """Say whether a prior is a logp of the user's, which may have any shape and any integral."""
+    rv = distribution_of(target.model.values_to_rvs[variable])
+    return isinstance(rv.owner.op, CustomDistRV)
+
+
+def prior_draws(target: Target) -> Array | None:
+    """Draw from the prior if it may have several modes, which a scan from one point would miss."""
+    model = target.model
+    kinds = ("Mixture", "Custom", "Interpolated", "Hurdle")
+    if not any(kind in family(target, v) for v in target.variables for kind in kinds):
+        return None
+    drawn = [v for v in target.variables if not is_flat(target, v)]
+    # A handwritten prior need not have a way to draw.
+    for chosen in (drawn, [v for v in drawn if not is_handwritten(target, v)]):
+        draw = initial_point_function(model, {model.values_to_rvs[v]: "prior" for v in chosen})
+        with suppress(NotImplementedError):
+            x = np.array([target.space.flatten(draw(seed)) for seed in range(PRIOR_DRAWS)])
+            return x[np.isfinite(x).all(axis=1)] if chosen else None
+    return None
+
+
+def reference_density(
+    target: Target, start: Array, draws: Array | None = None
+) -> tuple[Independent, Array]:
+    """Return a rough stand-in for the prior, and which coordinates' priors give no scale."""
     space = target.space
     centre, scale = start.copy(), np.full(space.size, 2.0)
     boxed, unbounded = np.zeros(space.size, bool), np.zeros(space.size, bool)
@@ -48,12 +78,21 @@ def reference_density(target: Target, start: Array) -> tuple[Independent, Array]
             centre[where], scale[where], boxed[where] = 0.0, np.pi, True
         elif is_flat(target, variable):
             unbounded[where] = True
-        elif term is not None and not calls_user_code([term]) and where.stop > where.start:
-            found = _Scan(target, term, start, where).extent()
-            centre[where], scale[where], boxed[where], unbounded[where] = found
+        else:
+            if term is not None and not calls_user_code([term]) and where.stop > where.start:
+                centre[where], scale[where], boxed[where] = _Scan(
+                    target, term, start, where
+                ).extent()
+            unbounded[where] = is_handwritten(target, variable) & ~boxed[where]
+    if draws is not None and len(draws):
+        low, high = np.quantile(draws, [0.02, 0.98], axis=0)
+        wider = (high - low > 4 * scale) & ~boxed
+        centre, scale = (
+            np.where(wider, (low + high) / 2, centre),
+            np.where(wider, (high - low) / 3, scale),
+        )
     # A start far from zero tells the scale of a variable whose prior does not.
-    logged = space.spread([name.endswith("__") for name in space.names])
-    scale = np.where(unbounded & ~logged, np.maximum(3.0, np.abs(start) / 3), scale)
+    scale = np.where(unbounded & ~space.is_transformed, np.maximum(3.0, np.abs(centre) / 3), scale)
     return Independent(centre, scale, boxed), unbounded
 
 
@@ -83,12 +122,10 @@ class _Scan:
             terms.reshape(values.shape), nan=-np.inf, posinf=-np.inf, neginf=-np.inf
         )
 
-    def extent(self) -> tuple[Array, Array, Array, Array]:
+    def extent(self) -> tuple[Array, Array, Array]:
         start = self.start[self.where][: self.count]
         # Beyond this, a transformed value overflows in most models.
-        transformed = self.target.space.names[self.target.space.slices.index(self.where)].endswith(
-            "__"
-        )
+        transformed = self.target.space.is_transformed[self.where.start]
         offsets = _OFFSETS[np.abs(_OFFSETS) < (40 if transformed else np.inf)]
         offsets = np.unique(np.rint(offsets)) if self.integer else offsets
         peak, columns = start, np.arange(self.count)
@@ -120,13 +157,7 @@ class _Scan:
             np.r_[centre, self.start[self.where][self.count :]],
             np.r_[scale, [np.median(scale)] * missing],
             np.r_[boxed & ~blind, np.zeros(missing, bool)],
-            np.r_[endless, np.zeros(missing, bool)] & self._may_be_improper(),
         )
-
-    def _may_be_improper(self) -> bool:
-        """Say whether the user wrote the prior; PyMC's own are proper, however vague."""
-        variable = self.target.variables[self.target.space.slices.index(self.where)]
-        return _family(self.target, variable).startswith("Custom")
 
     def _edge(self, values: Array, heights: Array, side: int) -> Array:
         """Bisect for an integer's lowest (side 1) or highest (side −1) possible value."""

@@ -111,7 +111,10 @@ class Workers:
         quick = int(CHUNK_SECONDS / max(self._seconds.get(name, 1.0), 1e-6))
         size = chunk or max(1, min(quick, len(rows) // 32))
         done: SimpleQueue[Future[Any]] = SimpleQueue()
-        pending: dict[Future[Any], int] = {}
+        pending: dict[Future[Any], tuple[int, int]] = {}
+        # Chunks that met a worker without the task wait while one of them delivers it.
+        waiting: list[int] = []
+        courier, deliveries = None, 0
 
         def submit(start: int, payload: Any = None) -> None:
             arguments = rows[start : start + size], chunk is not None
@@ -119,7 +122,7 @@ class Workers:
                 future = self._executor.submit(_timed, task, *arguments)
             else:
                 future = self._executor.submit(_work, self._path(name, task), payload, *arguments)
-            pending[future] = start
+            pending[future] = start, deliveries
             future.add_done_callback(done.put)
 
         try:
@@ -127,14 +130,23 @@ class Workers:
                 submit(start)
             while pending:
                 future = done.get()
-                start = pending.pop(future)
+                start, delivered_before = pending.pop(future)
                 try:
                     outcome = future.result()
                 except CallFailed as failure:
                     failure.rows = [start + row for row in failure.rows]
                     raise
+                if outcome is None and delivered_before < deliveries:
+                    submit(start)
+                elif outcome is None and courier is None:
+                    submit(courier := start, self._payload(name))
+                elif outcome is None:
+                    waiting.append(start)
+                elif start == courier:
+                    courier, deliveries = None, deliveries + 1
+                    while waiting:
+                        submit(waiting.pop())
                 if outcome is None:
-                    submit(start, self._payload(name))
                     continue
                 self._seconds[name] = 0.8 * self._seconds.get(name, outcome[1]) + 0.2 * outcome[1]
                 yield from enumerate(outcome[0], start)

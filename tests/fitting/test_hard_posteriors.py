@@ -57,8 +57,26 @@ def needle(initval=None):
             pm.MvNormal.dist(np.zeros(4), np.eye(4)),
             pm.MvNormal.dist(np.full(4, 3.0), 1e-8 * np.eye(4)),
         ]
-        pm.Mixture("x", [0.5, 0.5], parts, initval=initval)
+        x = pm.Flat("x", shape=4, initval=initval)
+        pm.Potential("density", pm.logp(pm.Mixture.dist([0.5, 0.5], parts), x))
     return model
+
+
+@pytest.mark.parametrize("form", ["mixture", "handwritten", "flat"])
+def test_modes_are_found_however_the_density_is_written(form):
+    means, weights = np.array([[40.0, 0, 0], [-20, 30, 0], [0, -25, 35]]), [0.8, 0.15, 0.05]
+    with pm.Model():
+        parts = [pm.MvNormal.dist(mean, np.eye(3)) for mean in means]
+        mixture = pm.Mixture.dist(weights, parts)
+        if form == "mixture":
+            pm.Mixture("x", weights, parts)
+        elif form == "handwritten":
+            pm.CustomDist(
+                "x", means[0], logp=lambda x, _: pm.logp(mixture, x), signature="(n)->(n)"
+            )
+        else:
+            pm.Potential("density", pm.logp(mixture, pm.Flat("x", shape=3)))
+        assert_mean(values(drive(), "x")[..., 2] > 20, 0.05)
 
 
 def test_initvals_are_hints():

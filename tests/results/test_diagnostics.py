@@ -10,7 +10,7 @@ from tests.support import drive, run, scale_model, simulator_model, values
 
 
 def test_stays_do_not_run_across_chains():
-    assert stays(np.array([[1, 0, 0, 1, 0], [0, 0, 1, 1, 1]])).tolist() == [3, 2, 2, 1, 1]
+    assert stays(np.array([[1, 0, 0, 1, 0], [0, 0, 1, 1, 1]])).tolist() == [3, 2, 2, 1, 1, 1]
 
 
 def test_the_table_of_a_good_run():

@@ -59,6 +59,7 @@ PRIORS = {
     ),
     "lkj": lambda: pm.LKJCorr("x", n=3, eta=2),
     "lkj cholesky": lambda: pm.LKJCholeskyCov("x", n=3, eta=2, sd_dist=pm.LogNormal.dist()),
+    "handwritten": lambda: pm.CustomDist("x", logp=lambda x: 3 - x**2),
     "truncated": lambda: pm.Truncated("x", pm.Normal.dist(), lower=1),
 }
 

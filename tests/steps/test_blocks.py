@@ -6,7 +6,6 @@ import pytest
 from scipy import stats
 
 from pymc_rdim import RejectionIndependenceMH, black_box, diagnose, log_marginal_likelihood
-from pymc_rdim.kernels import rejection
 from tests.support import SIGMAS, Recorder, assert_mean, error_in_sigmas, run, values
 
 
@@ -72,11 +71,8 @@ def test_gewekes_joint_distribution(is_correct, monkeypatch):
         if i == 500:
             step.stop_tuning()
             if not is_correct:
-                monkeypatch.setattr(
-                    rejection,
-                    "is_kept",
-                    lambda log_weight, log_uniform: log_uniform < log_weight / 4,
-                )
+                # The classic fault: a density that is not refreshed when the others move.
+                monkeypatch.setattr(step._chain, "_set_others", lambda others: None)
         point, _ = step.step(point)
         rates.append(np.exp(point["rate_log__"]))
         point["data"] = rng.exponential(1 / rates[-1], 2)

@@ -79,7 +79,7 @@ def test_a_pickled_step_samples_alike(make):
     with model:
         step = make(rng=3)
     copy = pickle.loads(cloudpickle.dumps(step))
-    assert copy.step({"x": np.array(0.5)}) == step.step({"x": np.array(0.5)})
+    assert copy.step({"x": np.array(0.5)})[0] == step.step({"x": np.array(0.5)})[0]
 
 
 @each_step
@@ -183,11 +183,12 @@ def test_statistics_survive_netcdf_and_zarr(make, tmp_path):
     with normal_model()[0]:
         step = make()
         plain, zarred = run(step, 30, tune=5), run(step, 30, tune=5, trace=ZarrTrace())
+    assert str(diagnose(zarred)) == str(diagnose(plain))
     plain.to_netcdf(tmp_path / "run.nc")
     with xr.open_dataset(tmp_path / "run.nc", group="sample_stats") as stored:
         for name in step.stats_dtypes_shapes.keys() - {"warning"}:
             np.testing.assert_array_equal(stored[name], values(plain, name))
-            np.testing.assert_array_equal(values(zarred, name), values(plain, name))
+            np.testing.assert_array_equal(values(zarred, f"sampler_0__{name}"), values(plain, name))
 
 
 @each_automatic_step

@@ -7,7 +7,8 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from pytensor.ifelse import ifelse
+from pytensor import ifelse
+from pytensor.scan.utils import until
 
 from pymc_rdim.target.target import Target
 
@@ -206,15 +207,16 @@ def two_lags(a):
 
 
 def until_large(a):
-    step = lambda x: (1.5 * x, pytensor.scan.utils.until(x > 5))  # noqa: E731
+    step = lambda x: (1.5 * x, until(x > 5))  # noqa: E731
     return pytensor.scan(step, outputs_info=[1 + a**2], n_steps=20, return_updates=False)[-1]
 
 
 GRAPHS = {
     "scan with lags": two_lags,
     "scan of matrices": lambda a: pytensor.scan(
-        lambda x: pt.tanh(x @ (RING + a * I3)),
+        lambda x, a: pt.tanh(x @ (RING + a * I3)),
         outputs_info=[a * U],
+        non_sequences=[a],
         n_steps=4,
         return_updates=False,
     )[-1],

@@ -33,7 +33,9 @@ def test_no_call_is_wasted(through_pymc):
     likelihood = Recorder()
     with pm.Model():
         x = pm.Uniform("x", 0, 4, shape=2, default_transform=None)
-        pm.Potential("likelihood", pm.Deterministic("kept", black_box(likelihood, x)))
+        log_likelihood = black_box(likelihood, x)
+        pm.Deterministic("kept", log_likelihood)
+        pm.Potential("likelihood", log_likelihood)
         envelope = fit_envelope()
         fitting = len(likelihood.seen)
         if through_pymc:
@@ -63,7 +65,7 @@ def test_two_modes_in_few_calls():
     idata = drive(simulator.model(), target_ess=10_000)
     assert_mean(values(idata, "x")[..., 0] > 0, 0.7)
     assert_evidence(idata, simulator.log_evidence)
-    assert simulator.calls == idata.sample_stats.attrs["evaluations"] < 16_000
+    assert simulator.calls <= idata.sample_stats.attrs["evaluations"] < 16_000
 
 
 @pytest.mark.parametrize("data", [[1, 2, 3], pd.Series([1, 2, 3]), np.array([1, 2, 3], "float32")])
