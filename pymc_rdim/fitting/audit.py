@@ -20,9 +20,9 @@ def find_suspects(
     """Walk from the pool's points towards high weights; return the suspect points visited."""
     problem.announce("auditing")
     if thorough:
-        count, steps = problem.affordable(0.001, 64, 400), 24 if problem.is_costly else 64
+        count, steps = problem.affordable(0.001, 64, 400), 4 * problem.sweeps(4, 8)
     else:
-        count, steps = problem.affordable(0.0003, 32, 128), 8 if problem.is_costly else 12
+        count, steps = problem.affordable(0.0003, 32, 128), 4 * problem.sweeps(2, 3)
     weights, _ = flattened(pool.log_weights, min(count, len(pool.x) / 2))
     guide_rows = resample(weights, 4 * count, rng)
     guides = pool.x[guide_rows]
@@ -57,12 +57,10 @@ def _sharpen(problem: Problem, density: Density, log_c: float, pool: Pool, rng: 
     )
     rows = resample(flattened(pool.log_weights, min(count, len(pool.x) / 2))[0], count, rng)
     walkers, power, suspects = Walkers(problem, pool.x[rows], pool.height[rows], rng), 1.0, []
-    for _ in range(6 if problem.is_costly else 12):
+    for _ in range(problem.sweeps(6, 12)):
         weights, rise = flattened(walkers.height, 0.6 * count)
         power += rise
-        walkers.advance(
-            weights, lambda x, height, p=power: p * height, 2 if problem.is_costly else 4
-        )
+        walkers.advance(weights, lambda x, height, p=power: p * height, problem.sweeps(2, 4))
         log_weights = walkers.height - density.log_density(walkers.x) - log_c
         # Far past the envelope's edge there is little mass, and a cover there would be wasted.
         suspects.append(walkers.x[(log_weights > 0) & (log_weights < 3 * CEILING)])

@@ -36,9 +36,14 @@ def climb(
     height: Array,
     frame: Array,
     is_known: Callable[[Array, Array], Array] | None = None,
+    least_log_mass: float = -np.inf,
 ) -> Climbers:
-    """Ascend from each row of ``x``, stopping early where ``is_known`` says so."""
-    return _Ascent(problem, x, height, frame).run(is_known)
+    """Ascend from each row of ``x``.
+
+    A climber is dropped, as ``merged``, where ``is_known`` says so, or once it is only creeping
+    towards a mode with far less than ``least_log_mass``.
+    """
+    return _Ascent(problem, x, height, frame).run(is_known, least_log_mass)
 
 
 class _Ascent:
@@ -54,14 +59,17 @@ class _Ascent:
         self.age = np.full(count, self.period)
         self.radius = np.full(count, 2.0)
 
-    def run(self, is_known: Callable[[Array, Array], Array] | None) -> Climbers:
+    def run(
+        self, is_known: Callable[[Array, Array], Array] | None, least_log_mass: float
+    ) -> Climbers:
         count, size = self.x.shape
         regular, merged = np.zeros(count, bool), np.zeros(count, bool)
         active, stalls = np.ones(count, bool), np.zeros(count, int)
         if is_known is not None:
             # These start from the curvature of a known mode.
             self.age[:] = 1
-        for _ in range(120 + 2 * size):
+        pace = np.zeros(count)
+        for iteration in range(120 + 2 * size):
             if is_known is not None:
                 merged |= active & is_known(self.x, self.height)
                 active &= ~merged
@@ -85,6 +93,12 @@ class _Ascent:
             width = np.abs(self.frame[rows]).max(axis=2) / self.problem.reference.scale
             lost = ~(width.max(axis=1) < MAX_WIDTH) | (width.min(axis=1) < 1e-14)
             active[rows] = ~regular[rows] & (stalls[rows] < 4) & ~lost
+            pace[rows] = np.maximum(0.4 * pace[rows], gain)
+            if iteration >= 6:
+                hope = self.height[rows] + 30 * pace[rows] + 5 * promise + size
+                hope += np.linalg.slogdet(self.frame[rows])[1]
+                merged[rows] = active[rows] & fresh & ~growing & (hope < least_log_mass)
+                active &= ~merged
             if is_known is None and regular.any():
                 # Once one has arrived, those far below it can finish against its curvature.
                 active &= self.height > self.height[regular].max() - size
@@ -177,9 +191,15 @@ class _Ascent:
             return lengths * (lengths <= limit[:, None] * 1.001)
 
         everyone, far = np.ones(len(rows), bool), (slope**2).sum(axis=1) > 4
-        attempt(np.hstack([scaled([1.0], everyone), scaled([0.4, 2.5], far)]))
-        shorter = scaled([0.3, 0.1, 0.02, 2e-3, 1e-4], (length == 0) & ~finishing)
-        attempt(np.hstack([shorter, scaled([6.0, 15.0, 40.0], length > 2 * unit)]))
+        first = np.hstack([scaled([1.0], everyone), scaled([0.4, 2.5], far)])
+        shorter, longer = [0.25, 0.1, 0.02, 2e-3, 1e-4], [6.0, 15.0, 40.0]
+        if len(rows) * self.problem.cost < 5e-5:
+            # The call costs more than its points.
+            attempt(np.hstack([first, scaled(shorter, everyone), scaled(longer, far)]))
+        else:
+            attempt(first)
+            failed = (length == 0) & ~finishing
+            attempt(np.hstack([scaled(shorter, failed), scaled(longer, length > 2 * unit)]))
         gain = best - self.height[rows]
         self.x[rows] += length[:, None] * direction
         self.height[rows], self.step[rows] = best, length[:, None] * slope

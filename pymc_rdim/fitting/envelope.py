@@ -102,7 +102,7 @@ def assess(problem: Problem, density: Density, log_c: float | None, rng: Rng) ->
         )
 
     def planned() -> Plan:
-        ratios = pool.height - density.log_density(pool.x)
+        ratios = pool.height - pool.log_density(density)
         seconds, weights = problem.cost + density.cost, normalise(pool.log_weights)
         return choose_constant(ratios, weights, pool.log_evidence, seconds, DRAW_SECONDS, log_c)
 
@@ -112,7 +112,7 @@ def assess(problem: Problem, density: Density, log_c: float | None, rng: Rng) ->
     if len(suspects):
         pool.add(cover(np.asarray(suspects), _bulk_of(pool)), count // 2)
     plan = planned()
-    excess = pool.height - density.log_density(pool.x) - level
+    excess = pool.height - pool.log_density(density) - level
     plan = replace(
         plan, unreached_mass=float(normalise(pool.log_weights) @ (excess > np.log(UNREACHED)))
     )

@@ -119,7 +119,7 @@ def fit_hierarchy(groups: Groups, start: Array, rng: Rng) -> HierarchyFit | None
     if not pool.add(density, TRIALS):
         return None
     plan = choose_constant(
-        pool.height - density.log_density(pool.x),
+        pool.height - pool.log_density(density),
         normalise(pool.log_weights),
         pool.log_evidence,
         problem.cost + 2 * density.cost,

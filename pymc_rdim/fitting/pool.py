@@ -1,12 +1,18 @@
 """The fit's trials, pooled into one importance sample."""
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 
-from pymc_rdim.envelopes.density import Density
+from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.numerics import Array, Rng, effective_size, flattened, log_sum_exp, normalise
 
 WINDOW = 6
+
+
+def _finite(log_weights: Array) -> Array:
+    return np.where(np.isfinite(log_weights), log_weights, -1e300)
 
 
 class Pool:
@@ -26,38 +32,44 @@ class Pool:
 
     def __init__(self, problem: Problem, rng: Rng) -> None:
         self._problem, self._rng = problem, rng
-        self._proposals: list[tuple[Density, int]] = []
-        self._log_proposals, self._round = np.empty((0, 0)), np.empty(0, int)
+        # For each round: its proposal, how many trials it drew, and how many of them are here.
+        self._rounds: list[tuple[Density, int, int]] = []
+        self._known: WeakKeyDictionary[Density, Array] = WeakKeyDictionary()
         self.x, self.height = np.empty((0, problem.size)), np.empty(0)
         self.held_out, self.fresh = np.empty(0, bool), np.empty(0, bool)
+
+    def log_density(self, density: Density) -> Array:
+        """Return a density's log at every trial, computing nothing twice."""
+        known = self._known.get(density, np.empty(0))
+        if len(known) < len(self.x):
+            if isinstance(density, Mixture):
+                parts = [
+                    np.log(w) + self.log_density(part)[len(known) :] for w, part in density.parts()
+                ]
+                more = log_sum_exp(np.array(parts), axis=0)
+            else:
+                more = density.log_density(self.x[len(known) :])
+            known = self._known[density] = np.r_[known, more]
+        return known
 
     def add(self, density: Density, count: int) -> float:
         """Draw and evaluate trials; return their effective sample size per trial."""
         x = self._problem.space.rounded(density.sample(self._rng, count))
         height = self._problem.log_density(x)
-        own = density.log_density(x)
-        alive = np.isfinite(height - own)
-        x, height, own = x[alive], height[alive], own[alive]
+        alive = np.isfinite(height)
+        x, height = x[alive], height[alive]
         if not len(x):
             return 0.0
-        kept = np.ones(len(self.x), bool)
-        if len(self._proposals) == WINDOW:
-            kept = self._round > self._round.min()
-            self._proposals, self._log_proposals = (
-                self._proposals[1:],
-                self._log_proposals[1:, kept],
-            )
-        earlier = np.array([q.log_density(x) for q, _ in self._proposals]).reshape(-1, len(x))
-        on_old = density.log_density(self.x[kept]) if kept.any() else np.empty(0)
-        self._log_proposals = np.block([[self._log_proposals, earlier], [on_old, own]])
-        self._proposals.append((density, count))
-        self._round = np.r_[self._round[kept], np.full(len(x), self._round.max(initial=0) + 1)]
-        self.x, self.height = np.concatenate([self.x[kept], x]), np.r_[self.height[kept], height]
-        self.held_out = np.r_[self.held_out[kept], np.arange(len(x)) % 3 == 0]
-        self.fresh = np.r_[self.fresh[kept], np.ones(len(x), bool)]
-        counts = np.array([[count] for _, count in self._proposals])
-        self.log_weights = self.height - log_sum_exp(self._log_proposals + np.log(counts), axis=0)
-        return effective_size(normalise(height - own)) / count
+        old = self._rounds.pop(0)[2] if len(self._rounds) == WINDOW else 0
+        self._known = WeakKeyDictionary({key: logs[old:] for key, logs in self._known.items()})
+        self._rounds.append((density, count, len(x)))
+        self.x, self.height = np.concatenate([self.x[old:], x]), np.r_[self.height[old:], height]
+        self.held_out = np.r_[self.held_out[old:], np.arange(len(x)) % 3 == 0]
+        self.fresh = np.r_[self.fresh[old:], np.ones(len(x), bool)]
+        proposals = np.array([np.log(drawn) + self.log_density(q) for q, drawn, _ in self._rounds])
+        # Rounding can leave a far trial where its own proposal is zero.
+        self.log_weights = _finite(self.height - log_sum_exp(proposals, axis=0))
+        return effective_size(normalise(_finite(height - proposals[-1, -len(x) :]))) / count
 
     @property
     def log_evidence(self) -> float:

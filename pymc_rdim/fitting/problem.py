@@ -24,8 +24,8 @@ class Problem:
         Roughly the prior: where to look for mass.
     starts : array
         The initial point, then any hints.
-    cost : float
-        Seconds for one point, judged from the graph. It sets how much effort is affordable.
+    cost, call_cost : float
+        Seconds for a point and for a batch, judged from the graph. They set what is affordable.
     unbounded : array of bool
         Coordinates whose prior may be improper, and gives no scale.
     prior_draws : array, optional
@@ -46,6 +46,7 @@ class Problem:
     starts: Array
     cost: float
     unbounded: Array
+    call_cost: float = 1e-4
     prior_draws: Array | None = None
     gradient: Callable[[Array], Array | None] = lambda x: None
     terms: Callable[[Array], Array] | None = None
@@ -61,6 +62,10 @@ class Problem:
     def is_costly(self) -> bool:
         """Whether evaluations, and not the fit's own arithmetic, take the time."""
         return self.cost > COSTLY_SECONDS
+
+    def sweeps(self, least: int, most: int) -> int:
+        """Return how many batches in a row are affordable, within limits."""
+        return least if self.is_costly else int(np.clip(most * 2e-4 / self.call_cost, least, most))
 
     def affordable(self, seconds: float, least: float, most: float) -> int:
         """Return how many evaluations fit in a time, within limits."""

@@ -65,7 +65,8 @@ class Refinement:
         if not self.is_hard and turn == 0:
             return self.problem.affordable(0.004, least, 2000 + least)
         least = min(least * (2 + turn // 2), 6000 + 40 * size)
-        return self.problem.affordable(0.1, least, max(least, min(4000 + 800 * size, 16_000)))
+        seconds = self.problem.cost + 4 * self.density.cost
+        return int(max(least, min(0.02 * (1 + turn) / seconds, 4000 + 800 * size, 16_000)))
 
     def draw(self, density: Density, count: int) -> float:
         """Add trials to the pool; return their effective sample size per trial."""
@@ -75,7 +76,7 @@ class Refinement:
     def plan(self) -> Plan:
         """Choose c for the present density, from trials that it was not fitted to."""
         rows, weights = self.pool.judges()
-        log_ratios = self.pool.height[rows] - self.density.log_density(self.pool.x[rows])
+        log_ratios = (self.pool.height - self.pool.log_density(self.density))[rows]
         fixed = DRAW_SECONDS * (3 if self.is_hard else 1) + self._spent / TYPICAL_DRAWS
         seconds = self.problem.cost + self.density.cost
         return choose_constant(log_ratios, weights, self.pool.log_evidence, seconds, fixed)
@@ -100,7 +101,7 @@ class Refinement:
                 if not settled:
                     self.draw(self.density, self.round_size(turn + 1))
                     continue
-            if settled and (turn >= 2 or not self.is_hard):
+            if settled and (turn >= 1 or not self.is_hard):
                 plan = self._audit(before)
                 if plan.unreached_mass < TOLERATED_MASS and plan.seconds < 2 * before.seconds:
                     return plan
@@ -121,7 +122,7 @@ class Refinement:
     def refit(self, turn: int, flexible: bool) -> None:
         """Fit to the pool: the bulks alone, or also the ``flexible`` families."""
         problem, pool = self.problem, self.pool
-        most_rows = max(5000, 60 * problem.size)
+        most_rows = max(min(2500 + 1000 * turn, 6000), 60 * problem.size)
         x, weights = pool.training(most_rows)
         earlier = self.bulks
         self.bulks = families.refit_bulks(earlier, x, weights)
@@ -138,7 +139,7 @@ class Refinement:
                 candidates += families.transports(problem, cells, x, weights, turn)
             if self.is_hard:
                 # Components go where the present envelope falls short.
-                excess = pool.height - self.density.log_density(pool.x) - pool.log_evidence
+                excess = pool.height - pool.log_density(self.density) - pool.log_evidence
                 x, weights = pool.training(most_rows, 0.5 * excess.clip(0, 6))
             candidates += families.mixture_components(x, weights, self.bulks, most)
         rows, weights = pool.judges()

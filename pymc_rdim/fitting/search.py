@@ -109,7 +109,8 @@ class Survey:
         frame = (
             self.peaks[0].laplace.factor if self.peaks[0].regular else _first_frame(self.problem)
         )
-        climbers = climb(self.problem, x, height, frame, self.is_known)
+        floor = self.peaks[0].log_mass - 2 * NEGLIGIBLE if self.peaks[0].regular else -np.inf
+        climbers = climb(self.problem, x, height, frame, self.is_known, floor)
         return self.add(climbers, np.ones(len(x), bool))
 
 

@@ -29,7 +29,7 @@ def temper(problem: Problem, seeds: Array, rng: Rng) -> Array:
         if stage == MAX_STAGES - 1:
             weights, share = normalise(gap), 1.0
         power = 1.0 if share == 1 else power + share * (1 - power)
-        sweeps = 4 if problem.is_costly else min(6 + size, 24)
+        sweeps = problem.sweeps(4, min(4 + size // 2, 24))
         walkers.advance(weights, score, sweeps * (2 if power == 1 else 1))
         if power == 1:
             break

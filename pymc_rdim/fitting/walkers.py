@@ -59,7 +59,7 @@ class Walkers:
         rng, (count, size) = self.rng, self.x.shape
         first, *others = guides[rng.integers(len(guides), size=(4, count))]
         differences = np.array(others) - first
-        spread = np.median(np.abs(differences[0]), axis=0) + 1e-300
+        spread = np.median(np.abs(differences[0, :100]), axis=0) + 1e-300
         # The nearest of a few partners is usually in the same mode.
         nearest = np.abs(differences / spread).sum(axis=2).argmin(axis=0)
         strides = self._stride * np.exp(rng.uniform(-1.5, 1, (count, 1)))

@@ -13,6 +13,7 @@ from pymc_rdim.envelopes.space import Space
 from pymc_rdim.errors import ModelError
 from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.target.draws import RandomFunction, drawer, shape_of
+from pymc_rdim.target.sums import added
 from pymc_rdim.target.target import Target
 
 
@@ -65,7 +66,7 @@ class Auxiliary:
             else self.symbols[0]
         )
         logps = (pm.logp(dist, z).sum() for dist, z in zip(self._dists, self.symbols, strict=True))
-        self.log_density = pt.add(np.float64(0), np.float64(0), *logps)
+        self.log_density = added(list(logps))
         self._drawers: list[Callable[[Rng, int], Array]] = []
         self._conditional: RandomFunction | None = None
         if self._inputs:

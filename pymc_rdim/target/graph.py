@@ -79,6 +79,13 @@ def is_made_by(variable: Variable, op_type: Any) -> bool:
     return variable.owner is not None and isinstance(variable.owner.op, op_type)
 
 
+def is_lookup(variable: Variable) -> bool:
+    """Say whether the variable is ``x[indices]``, with integers that index the first axis."""
+    op, inputs = (variable.owner.op, variable.owner.inputs) if variable.owner else (None, [])
+    is_indexing = type(op).__name__.startswith("AdvancedSubtensor") and len(inputs) == 2
+    return is_indexing and len(getattr(op, "idx_list", [0])) == 1 and "int" in inputs[1].dtype
+
+
 def static_size(variable: Variable) -> int | None:
     """Return the number of elements, if the type fixes it."""
     shape = variable.type.shape
@@ -102,13 +109,17 @@ class Simplifier:
         Variables to swap on the way.
     rule : callable, optional
         Given an Op and its rebuilt inputs, returns a replacement for its output, or None.
+    keep_symbolic : bool
+        Leave PyTensor's own named graphs whole, for its stabilising rewrites to recognise.
     """
 
     def __init__(
         self,
         replacements: Mapping[Variable, Variable] | None = None,
         rule: Callable[[Any, list[Variable]], Variable | None] = lambda op, inputs: None,
+        keep_symbolic: bool = False,
     ) -> None:
+        self._keep_symbolic = keep_symbolic
         self._new = dict(replacements or {})
         self._rule = rule
         self._merged: dict[Any, Sequence[Variable]] = {}
@@ -126,15 +137,15 @@ class Simplifier:
 
     def _rebuild(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         op = node.op
-        if isinstance(op, OpFromGraph):
+        if isinstance(op, OpFromGraph) and not (self._keep_symbolic and _is_symbolic(op)):
             inner = Simplifier(dict(zip(op.inner_inputs, inputs, strict=True)), self._rule)
             return inner(op.inner_outputs)
         replacement = self._rule(op, inputs)
         if replacement is None:
             replacement = _shortcut(op, inputs)
         if replacement is not None:
-            return self([replacement]) if replacement not in inputs else [replacement]
-        if all(isinstance(v, Constant) for v in inputs) and not is_lazy(op):
+            return [replacement] if replacement in inputs else self([replacement])
+        if all(isinstance(v, Constant) for v in inputs) and not (is_lazy(op) or _is_symbolic(op)):
             values = _fold(node, [v.data for v in inputs])
             return [constant(v, value) for v, value in zip(node.outputs, values, strict=True)]
         # Remaking a node passes static shapes on, but these Ops insist on their input types.
@@ -149,6 +160,10 @@ class Simplifier:
             outputs = Apply(op, inputs, [v.type() for v in node.outputs]).outputs
         self._new.update(zip(outputs, outputs, strict=True))
         return outputs
+
+
+def _is_symbolic(op: Any) -> bool:
+    return type(op).__name__ in ("Softmax", "LogSoftmax", "LogSumExp", "LogAddExp")
 
 
 def _retyped(old: Variable, new: Variable) -> Variable:
@@ -176,6 +191,10 @@ def _shortcut(op: Any, inputs: list[Variable]) -> Variable | None:
     """Drop work whose result is known from types and constants alone."""
     if isinstance(op, ViewOp):
         return inputs[0]
+    if isinstance(op, DimShuffle) and is_made_by(inputs[0], DimShuffle):
+        inner = inputs[0].owner
+        order = [axis if axis == "x" else inner.op.new_order[axis] for axis in op.new_order]
+        return inner.inputs[0] if order == list(range(inner.inputs[0].ndim)) else None
     if isinstance(op, Shape) and static_size(inputs[0]) is not None:
         return pt.constant(np.array(inputs[0].type.shape, dtype="int64"))
     if isinstance(op, Shape_i) and inputs[0].type.shape[op.i] is not None:
@@ -230,7 +249,7 @@ def _guarded(value: Variable, conditions: Sequence[Variable], summed: bool) -> V
     for part in (part for condition in conditions for part in _conjuncts(condition)):
         # In a value that is only summed, one failing element is as good as all.
         aligned = summed and static_size(value) is not None and part.type.shape == value.type.shape
-        test = part if aligned else part.all()
+        test = part if aligned else part.squeeze() if static_size(part) == 1 else part.all()
         value = pt.switch(test, value, np.array(-np.inf, value.dtype))
     return value
 
@@ -252,7 +271,7 @@ def prepare(
     *,
     check_bounds: bool = True,
     summed: bool = False,
-    logged: Sequence[Variable] = (),
+    harmless: Sequence[Sequence[Variable]] = (),
 ) -> list[Variable]:
     """Make graphs ready to vectorise, with shared data frozen at its present value.
 
@@ -265,8 +284,9 @@ def prepare(
         Whether failed parameter checks give −inf, or are dropped.
     summed : bool
         Whether the outputs are terms of a log density.
-    logged : sequence of Variable
-        New inputs on a log scale. Their exponential is the user's own variable, so it is in range.
+    harmless : sequence of sequences of Variable
+        For each output, new inputs whose exponential or sigmoid needs no stabilising, because it
+        is the user's own variable.
     """
     outputs = lower_dims(outputs)
     data = {v: constant(v, v.get_value(borrow=True)) for v in shared_inputs(outputs)}
@@ -281,13 +301,15 @@ def prepare(
             )
         return inputs[0] if not check_bounds and _is_soft_check(op) else None
 
-    outputs = Simplifier(data | dict(replacements), drop)(outputs)
-    risky = [i for i, v in enumerate(outputs) if _can_overflow(v, logged)]
+    outputs = Simplifier(data | dict(replacements), drop, keep_symbolic=True)(outputs)
+    risky = [i for i, v in enumerate(outputs) if _can_overflow(v, harmless[i] if harmless else ())]
     if risky:
         # Without a compiler, folding constants cannot start a C build.
         with pytensor.config.change_flags(cxx=""):
             canonical = _rewritten([outputs[i] for i in risky], "canonicalize")
-            stable = _rewritten(Simplifier(rule=_negation)(canonical), "stabilize")
+            stable = _rewritten(
+                Simplifier(rule=_negation, keep_symbolic=True)(canonical), "stabilize"
+            )
         for i, variable in zip(risky, stable, strict=True):
             outputs[i] = variable
     if summed:

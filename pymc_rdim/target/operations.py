@@ -5,7 +5,7 @@ here runs through its own ``perform``, so the entries change speed and never res
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -88,38 +88,28 @@ def elementwise(node: Apply) -> Operation:
         not (exempt or v.dtype == dtype or (i == 0 and isinstance(op, ps.Switch)))
         for i, v in enumerate(node.inputs)
     ]
-    any_cast = any(casts)
     exponent = node.inputs[-1]
     if isinstance(op, ps.Pow) and isinstance(exponent, Constant) and exponent.data.size == 1:
         power = exponent.data.item()
         function = lambda x, _: x**power  # noqa: E731 - a scalar exponent takes NumPy's fast paths
-    is_ufunc = isinstance(function, np.ufunc)
-    variadic = is_ufunc and len(node.inputs) != getattr(function, "nin", 0)
-    has_axes = node.outputs[0].ndim > 1
+    shape = node.outputs[0].type.shape
+    if isinstance(function, np.ufunc):
+        # Run the inner loop along the batch when the last axis is too short to pay for one.
+        is_narrow = len(shape) > 1 and shape[0] != 1 and (shape[-1] or 99) < 12
+        arity, function = function.nin, partial(function, order="F") if is_narrow else function
+        if len(node.inputs) != arity:
+            pairwise = function
+            function = lambda *values: reduce(pairwise, values)  # noqa: E731
+    if not any(casts):
+        return lambda *values: [np.asarray(function(*values), dtype)]
 
     def apply(*values: Any) -> list[Array]:
-        if any_cast:
-            values = tuple(np.asarray(v, dtype) if c else v for v, c in zip(values, casts))  # noqa: B905
-        if is_ufunc and has_axes:
-            order = _fastest_order(values)
-            if variadic:
-                result = reduce(lambda a, b: function(a, b, order=order), values)
-            else:
-                result = function(*values, order=order)
-        else:
-            result = reduce(function, values) if variadic else function(*values)
-        return [np.asarray(result, dtype)]
+        cast = [
+            np.asarray(v, dtype) if needed else v for v, needed in zip(values, casts, strict=True)
+        ]
+        return [np.asarray(function(*cast), dtype)]
 
     return apply
-
-
-def _fastest_order(values: Sequence[Array]) -> str:
-    """Run the inner loop along the batch when the last axis is too short to pay for one."""
-    first = last = 1
-    for value in values:
-        shape = value.shape
-        first, last = max(first, shape[0]), max(last, shape[-1])
-    return "F" if last < 12 and first > last else "K"
 
 
 def operation(node: Apply) -> Operation:

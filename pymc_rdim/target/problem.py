@@ -38,6 +38,7 @@ def as_problem(
         reference=reference,
         starts=starts,
         cost=target.cost,
+        call_cost=target.call_cost,
         unbounded=unbounded,
         prior_draws=draws,
         gradient=target.gradient,

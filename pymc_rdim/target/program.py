@@ -1,7 +1,8 @@
 """A vectorised PyTensor graph, linked to NumPy without compiling anything."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -49,8 +50,8 @@ class Program:
     ----------
     width : int
         Elements of the largest intermediate, for one row. Zero before the first call.
-    cost : float
-        A rough count of nanoseconds for one row, from the sizes of the intermediates.
+    cost, call_cost : float
+        Rough counts of nanoseconds for one row and for one block, from the graph's sizes.
     looped : list of str
         The Ops that run in a Python loop.
     """
@@ -63,7 +64,7 @@ class Program:
         context: Sequence[Variable] = (),
         compile_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        self.width, self.cost = 0, 0.0
+        self.width, self.cost, self.call_cost = 0, 0.0, 0.0
         self.looped: list[str] = []
         self.calls: list[Calls] = []
         self._evaluator = evaluator
@@ -80,21 +81,22 @@ class Program:
             self._compiled = pytensor.function([*batch.values(), *context], vectorised, **options)
 
     def _link(self, inputs: list[Variable], outputs: list[Variable]) -> None:
-        self._nodes = list(toposort(outputs))
+        nodes = list(toposort(outputs))
         slots = {v: i for i, v in enumerate(inputs)}
-        last_use = {v: node for node in self._nodes for v in node.inputs}
-        for variable in (*last_use, *(v for n in self._nodes for v in n.outputs), *outputs):
+        last_use = {v: node for node in nodes for v in node.inputs}
+        for variable in (*(v for node in nodes for v in node.outputs), *last_use, *outputs):
             slots.setdefault(variable, len(slots))
         self._initial = [v.data if isinstance(v, Constant) else None for v in slots]
         self._results = [slots[v] for v in outputs]
         self._steps = [
             (
+                node,
                 self._operation(node),
-                [slots[v] for v in node.inputs],
-                [slots[v] for v in node.outputs],
+                _fetcher([slots[v] for v in node.inputs]),
+                slice(slots[node.outputs[0]], slots[node.outputs[-1]] + 1),
                 [slots[v] for v in node.inputs if last_use[v] is node and v not in outputs],
             )
-            for node in self._nodes
+            for node in nodes
         ]
 
     def _operation(self, node: Apply) -> Operation:
@@ -126,15 +128,12 @@ class Program:
         """Evaluate one block. A result that is the same for all rows has one row."""
         memory = [*values, *self._initial[len(values) :]]
         measuring = not self.width
-        for index, (function, arguments, results, freed) in enumerate(self._steps):
-            inputs = [memory[slot] for slot in arguments]
-            outputs = function(*inputs)
-            for slot, output in zip(results, outputs):  # noqa: B905
-                memory[slot] = output
+        for node, function, fetch, results, freed in self._steps:
+            memory[results] = function(*fetch(memory))
+            if measuring:
+                self._measure(node, fetch(memory), memory[results.start], len(values[0]))
             for slot in freed:
                 memory[slot] = None
-            if measuring:
-                self._measure(self._nodes[index], inputs, outputs[0], len(values[0]))
         if measuring:
             self.width = max(1, self.width, *(inner.width for inner in self._inner))
         return [
@@ -142,8 +141,11 @@ class Program:
             for slot, unbatched in zip(self._results, self._unbatched)  # noqa: B905
         ]
 
-    def _measure(self, node: Apply, inputs: list[Any], output: Any, rows: int) -> None:
+    def _measure(self, node: Apply, inputs: Sequence[Any], output: Any, rows: int) -> None:
         size, op = np.size(output) / rows, core_op(node)
+        if isinstance(op, DimShuffle):
+            return
+        self.call_cost += 3000
         self.width = max(self.width, int(size))
         name = type(getattr(op, "scalar_op", op)).__name__
         if isinstance(op, Elemwise):
@@ -152,9 +154,10 @@ class Program:
             self.cost += size * (1 + inputs[0].shape[-1] / 10)
         elif isinstance(op, Scan) and self._inner:
             self.cost += float(np.max(inputs[0])) * (self._inner[-1].cost + 10)
+            self.call_cost += float(np.max(inputs[0])) * self._inner[-1].call_cost
         elif name in ("Cholesky", "Solve", "MatrixInverse", "Det", "SLogDet"):
             self.cost += np.size(inputs[0]) / rows * (8 + inputs[0].shape[-1] / 20)
-        elif not isinstance(op, DimShuffle):
+        else:
             self.cost += 0.6 * max(size, np.size(inputs[0]) / rows if inputs else 0)
         if str(op) in self.looped:
             self.cost += 5000
@@ -209,6 +212,13 @@ class Program:
             np.asarray(v)[None] if unbatched else np.asarray(v)[:rows]
             for v, unbatched in zip(outputs, self._unbatched, strict=True)
         ]
+
+
+def _fetcher(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """Return a function that takes these entries of a list, always as a sequence."""
+    if len(slots) > 1:
+        return itemgetter(*slots)
+    return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
 def _vectorise(

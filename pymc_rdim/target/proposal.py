@@ -13,7 +13,7 @@ from pymc_rdim.envelopes.space import Space
 from pymc_rdim.numerics import Array
 from pymc_rdim.target.graph import Simplifier
 from pymc_rdim.target.involution import Move
-from pymc_rdim.target.sums import total
+from pymc_rdim.target.sums import added, total
 from pymc_rdim.target.target import Target
 
 
@@ -46,7 +46,7 @@ class Proposal:
             (stages[:-1][:1], stages[:-1][1:] + stages[-1:]) if is_guarded else (stages, [])
         )
         moved = Simplifier(dict(zip(state, move.new_state, strict=True)))(first)
-        summary = [pt.add(np.float64(0), np.float64(0), *moved), move.log_correction, move.reverses]
+        summary = [added(moved), move.log_correction, move.reverses]
         packed = pt.concatenate(
             [value.ravel().astype("float64") for value in (*move.new_state, *summary)]
         )

@@ -10,16 +10,27 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor.elemwise import CAReduce, DimShuffle
 from pytensor.tensor.math import Dot
 
-from pymc_rdim.target.graph import Simplifier, scalar_op, static_size
+from pymc_rdim.target.graph import Simplifier, is_lookup, scalar_op, static_size
+from pymc_rdim.target.squares import sum_of_squares
 
 TILE = 8192  # Elements of a term that are evaluated together, so that a block stays in cache.
-WORTHWHILE = 200  # Smaller terms take longer to rearrange than to evaluate.
+WORTHWHILE = 100  # Smaller terms take longer to rearrange than to evaluate.
 
 
 def total(terms: Sequence[Variable], tiled: bool = True) -> Variable:
     """Return a graph for the sum of every element of the terms."""
-    parts = [_sum(tile) for term in terms for tile in (_tiles(term) if tiled else [term])]
-    return Simplifier()([pt.add(np.float64(0), np.float64(0), *parts)])[0]
+    parts = []
+    for term in terms:
+        squares: list[Variable] = []
+        whole = _sum(term, squares)
+        tiles = _tiles(term) if tiled and not squares else [term]
+        parts += [whole] if len(tiles) == 1 else [_sum(tile, None) for tile in tiles]
+    return Simplifier()([added(parts)])[0]
+
+
+def added(parts: Sequence[Variable]) -> Variable:
+    """Return the sum of any number of scalars, in double precision."""
+    return (pt.add(*parts) if len(parts) > 1 else pt.as_tensor(*parts or [0.0])).astype("float64")
 
 
 def _tiles(term: Variable) -> list[Variable]:
@@ -52,17 +63,18 @@ def _rows(term: Variable, rows: slice) -> Variable:
             or (isinstance(op, CAReduce) and op.axis is not None and 0 not in op.axis)
         ):
             return op(cut(inputs[0]), *inputs[1:])
-        is_lookup = type(op).__name__.startswith("AdvancedSubtensor") and len(inputs) == 2
-        is_lookup = is_lookup and len(getattr(op, "idx_list", [0])) == 1
-        if is_lookup and inputs[1].dtype != "bool":
+        if is_lookup(value):
             return op(inputs[0], cut(inputs[1]))
         return value[rows]
 
     return cut(term)
 
 
-def _sum(value: Variable) -> Variable:
+def _sum(value: Variable, squares: list[Variable] | None) -> Variable:
+    """Sum a tensor. Unless ``squares`` is None, linear residuals are reduced and noted there."""
     size, op = static_size(value), scalar_op(value)
+    if size == 1:
+        return value.squeeze().astype("float64")
     if size is None or size < WORTHWHILE or op is None or not value.dtype.startswith("float"):
         return value.sum(dtype="float64")
     inputs = value.owner.inputs
@@ -70,29 +82,39 @@ def _sum(value: Variable) -> Variable:
         return value.sum(dtype="float64")
 
     def spread(part: Variable) -> Variable:
-        return _sum(part) * np.float64(size / (static_size(part) or 1))
+        repeats = size // (static_size(part) or 1)
+        return _sum(part, squares) if repeats == 1 else _sum(part, squares) * np.float64(repeats)
 
     scalars = [v.squeeze() for v in inputs if static_size(v) == 1]
     arrays = [v for v in inputs if static_size(v) != 1]
     if isinstance(op, ps.Add | ps.Sub | ps.Neg):
         return value.owner.op(*map(spread, inputs))
     if isinstance(op, ps.Mul) and scalars:
-        return pt.mul(*scalars, _sum(pt.mul(*arrays) if len(arrays) > 1 else arrays[0]))
+        return pt.mul(*scalars, _sum(pt.mul(*arrays) if len(arrays) > 1 else arrays[0], squares))
     if isinstance(op, ps.TrueDiv) and static_size(inputs[1]) == 1:
-        return _sum(inputs[0]) / scalars[0]
+        return _sum(inputs[0], squares) / scalars[0]
     if isinstance(op, ps.Switch) and static_size(inputs[0]) == 1:
         return pt.switch(scalars[0], spread(inputs[1]), spread(inputs[2]))
     if isinstance(op, ps.Switch) and (shared := _shared_branch(*inputs)) is not None:
-        return _sum(shared)
+        return _sum(shared, squares)
     if isinstance(op, ps.Softplus):
         # A sum needs only absolute accuracy, and log is three times as fast as log1p.
         (x,) = inputs
-        return pt.maximum(x, 0).sum(dtype="float64") + _sum(pt.log(1 + pt.exp(-abs(x))))
-    is_square = isinstance(op, ps.Sqr) or (isinstance(op, ps.Pow) and _equals(inputs[1], 2))
-    if is_square and isinstance(scalar_op(inputs[0]), ps.TrueDiv):
-        numerator, denominator = inputs[0].owner.inputs
-        if static_size(denominator) == 1:
-            return pt.sqr(numerator).sum(dtype="float64") / pt.sqr(denominator.squeeze())
+        return pt.maximum(x, 0).sum(dtype="float64") + pt.log(1 + pt.exp(-abs(x))).sum(
+            dtype="float64"
+        )
+    if isinstance(op, ps.Sqr) or (isinstance(op, ps.Pow) and _equals(inputs[1], 2)):
+        residual, scale = inputs[0], pt.constant(1.0)
+        if (
+            isinstance(scalar_op(residual), ps.TrueDiv)
+            and static_size(residual.owner.inputs[1]) == 1
+        ):
+            residual, scale = residual.owner.inputs[0], residual.owner.inputs[1].squeeze()
+        reduced = None if squares is None else sum_of_squares(residual)
+        if squares is not None and reduced is not None:
+            squares.append(reduced)
+        total = pt.sqr(residual).sum(dtype="float64") if reduced is None else reduced
+        return total / pt.sqr(scale.astype("float64"))
     return value.sum(dtype="float64")
 
 

@@ -63,7 +63,8 @@ class Target:
     compile_kwargs : dict, optional
     executor : concurrent.futures.Executor, optional
     factors : sequence of Variable, optional
-        The model variables whose terms are summed. All of them by default.
+        The model variables whose terms are summed. All of them by default. With these,
+        ``point`` must be complete.
 
     Attributes
     ----------
@@ -90,10 +91,13 @@ class Target:
         self.evaluator, self.compile_kwargs = Evaluator(executor), compile_kwargs
         self.evaluations, self.budget = 0, np.inf
         self.is_whole = len(self.variables) == len(model.value_vars)
+        is_part = factors is not None
         factors = list(factors or model.free_RVs + model.observed_RVs + model.potentials)
         terms = dict(zip(factors, model.logp(factors, sum=False), strict=True))
         _refuse_random(terms)
-        self.point = _checked_point(initial_point(model), point or {})
+        self.point = (
+            dict(point) if point and is_part else _checked_point(initial_point(model), point or {})
+        )
         self.symbols = {
             v: pt.tensor(v.name, dtype=v.dtype, shape=self.point[v.name].shape)
             for v in model.value_vars
@@ -111,7 +115,7 @@ class Target:
         )
         self._data: list[Variable] = []
         self.watch([*terms.values(), *model.free_RVs])
-        self.terms = dict(zip(terms, self.prepare(list(terms.values()), summed=True), strict=True))
+        self.terms = self._prepared_terms(terms)
         self.is_opaque = calls_user_code(self.terms.values())
         self._stages = [self.program([total(stage)]) for stage in self.staged_terms()]
 
@@ -122,11 +126,25 @@ class Target:
     def _has(self, variable: Variable, transform: type) -> bool:
         return isinstance(self.transform(variable), transform)
 
-    def prepare(self, graphs: Sequence[Variable], summed: bool = False) -> list[Variable]:
-        """Restate graphs of the value variables in terms of `symbols`, ready to vectorise."""
+    def _prepared_terms(self, terms: dict[Variable, Variable]) -> dict[Variable, Variable]:
+        # A prior may put its mass where a sigmoid rounds to one; a likelihood adds none there.
         logged = [new for old, new in self.symbols.items() if self._has(old, LogTransform)]
+        transformed = [new for old, new in self.symbols.items() if self.transform(old)]
+        prepared = prepare(
+            list(terms.values()),
+            self.symbols,
+            check_bounds=self.model.check_bounds,
+            summed=True,
+            harmless=[logged if factor in self.model.free_RVs else transformed for factor in terms],
+        )
+        return dict(zip(terms, prepared, strict=True))
+
+    def prepare(self, graphs: Sequence[Variable]) -> list[Variable]:
+        """Restate graphs of the value variables in terms of `symbols`, ready to vectorise."""
+        transformed = [new for old, new in self.symbols.items() if self.transform(old)]
+        harmless = [transformed] * len(graphs)
         return prepare(
-            graphs, self.symbols, check_bounds=self.model.check_bounds, summed=summed, logged=logged
+            graphs, self.symbols, check_bounds=self.model.check_bounds, harmless=harmless
         )
 
     def program(self, graphs: Sequence[Variable], extra: Sequence[Variable] = ()) -> Program:
@@ -175,8 +193,13 @@ class Target:
     @property
     def cost(self) -> float:
         """A rough count of seconds for one point, from the graph alone; the same on any machine."""
-        seconds = 1e-9 * (sum(stage.cost for stage in self._stages) + 30 * self.space.size)
+        seconds = 1e-9 * (sum(stage.cost for stage in self._stages) + 150 + 40 * self.space.size)
         return max(seconds, 1e-2) if self.is_opaque else seconds
+
+    @property
+    def call_cost(self) -> float:
+        """The same for one batch, whatever its size."""
+        return 1e-9 * sum(stage.call_cost for stage in self._stages)
 
     @property
     def looped(self) -> list[str]:

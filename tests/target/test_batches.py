@@ -263,6 +263,29 @@ def test_large_data_is_tiled_in_bounded_memory(family):
     assert heights[5] == pytest.approx(model.compile_logp()({"beta": x[5, :3], "level": x[5, 3:]}))
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+def test_linear_residuals_are_reduced_once(weighted):
+    rng = np.random.default_rng(0)
+    design, t, group = (
+        rng.normal(size=(3000, 3)),
+        rng.normal(2000, 1, 3000),
+        rng.integers(4, size=3000),
+    )
+    with pm.Model() as model:
+        slope, sigma = (
+            pm.Normal("slope"),
+            rng.uniform(1, 2, 3000) if weighted else pm.HalfNormal("sigma"),
+        )
+        mean = (
+            design @ pm.Normal("beta", shape=3)
+            - t * slope**2 / 3
+            + pm.Normal("level", shape=4)[group]
+            + 1
+        )
+        pm.Normal("y", mean, sigma, observed=t + rng.normal(size=3000))
+    assert compare_with_pymc(model)._stages[-1].width < 20
+
+
 def test_an_out_of_range_category_never_indexes():
     with pm.Model() as model:
         first = pm.Categorical("first", [0.5, 0.5])

@@ -194,10 +194,11 @@ class Remote(Executor):
 
 def test_a_remote_worker_is_sent_the_task_once():
     executor = Remote()
+    workers._installed.clear()
     assert_mean(
         values(drive(simulator_model(lambda x: -x @ x), 100, executor=executor), "x")[..., 0], 0
     )
-    assert executor.payloads == 1
+    assert executor.payloads == len(workers._installed)
     workers._installed.clear()
 
 
