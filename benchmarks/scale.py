@@ -1,10 +1,11 @@
 """Large regressions beside nutpie, and how time and memory grow."""
 
-import resource
+import re
 import subprocess
 import sys
 import timeit
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pymc as pm
@@ -60,22 +61,22 @@ def point_costs(family, design, y):
     return costs
 
 
+def peak_megabytes():
+    # Unlike getrusage's figure, this one is not inherited from the parent process.
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
 def growth(rows, draws):
     """Print the seconds and the extra peak megabytes of one run; call it in a fresh process."""
-    data, columns = simulate("logistic", rows, 20 if rows > 100 else 2), resource.RUSAGE_SELF
     harness.timed(
         partial(regression, "logistic", *simulate("logistic", 50, 2)), SAMPLERS["driver"], draws=10
     )
-    before = resource.getrusage(columns).ru_maxrss
-    with regression("logistic", *data):
+    with regression("logistic", *simulate("logistic", rows, 20 if rows > 100 else 2)):
+        before = peak_megabytes()
         seconds = timeit.timeit(partial(SAMPLERS["driver"], 1, draws), number=1)
-    after = resource.getrusage(columns).ru_maxrss
+    after = peak_megabytes()
     harness.row(
-        f"{rows:,}",
-        f"4 × {draws:,}",
-        f"{seconds:.1f}",
-        f"{(after - before) / 1024:.0f}",
-        f"{after / 1024:.0f}",
+        f"{rows:,}", f"4 × {draws:,}", f"{seconds:.1f}", f"{after - before:.0f}", f"{after:.0f}"
     )
 
 

@@ -166,11 +166,12 @@ class _Run:
         most = (
             512
             if target.evaluator.workers
-            else problem.affordable(0.25 / trials, 25, 2**20 / problem.size)
+            else problem.affordable(0.25 / trials, 50, 2**20 / problem.size)
         )
         affordable = (target.budget - target.evaluations) / (2 * trials * len(self._chains))
         count = int(max(1, min(missing, most, affordable)))
-        batches = [chain.run(count) for chain in self._chains]
+        later = int(max(0, min(missing, affordable) - count))
+        batches = [chain.run(count, later) for chain in self._chains]
         self._values.append([self._recorded(batch.pop("x")) for batch in batches])
         self._statistics.append(batches)
         self._length += count

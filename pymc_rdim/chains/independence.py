@@ -48,9 +48,9 @@ class IndependenceChain:
             log_h = self._envelope.density.log_density(x[None])[0]
             self.log_weight = float(height - log_h - self._envelope.log_c)
 
-    def run(self, count: int) -> Draws:
-        """Make this many transitions; return ``x``, ``lp`` and the statistics of each."""
-        candidates = self._trials.take(count)
+    def run(self, count: int, later: int = 0) -> Draws:
+        """Make this many transitions, with ``later`` to follow; return ``x`` and the statistics."""
+        candidates = self._trials.take(count, later)
         is_hybrid = self._envelope.walk_factor is not None
         draws = self._cycle(candidates) if is_hybrid else self._sweep(candidates)
         return draws | {

@@ -45,14 +45,15 @@ class Trials:
         self._log_ratios, self._is_nan = np.empty(0), np.empty(0, bool)
         self._ready: list[Candidates] = []
 
-    def take(self, count: int) -> Candidates:
-        """Return the next candidates."""
+    def take(self, count: int, later: int = 0) -> Candidates:
+        """Return the next candidates; ``later`` more are sure to be wanted after them."""
+        trials = self._envelope.report.trials_per_draw
         while (missing := count - sum(len(batch.x) for batch in self._ready)) > 0:
-            # A draw takes at least one trial; aiming a little short wastes none.
-            expected = self._envelope.report.trials_per_draw * max(missing - 2 * missing**0.5, 0)
-            self._evaluate(
-                int(max(missing, 0.9 * expected, self._least_batch, len(self._log_ratios) // 8))
-            )
+            # A draw takes at least one trial, so aiming short of the run's end wastes none.
+            left = missing + later
+            sure = max(left, 0.9 * trials * (left - 2 * left**0.5))
+            wanted = min(sure, trials * (missing + 2 * missing**0.5))
+            self._evaluate(int(max(wanted, self._least_batch, len(self._log_ratios) // 8)))
         columns = [np.concatenate(column) for column in zip(*self._ready, strict=True)]
         self._ready = [Candidates(*(column[count:] for column in columns))]
         return Candidates(*(column[:count] for column in columns))

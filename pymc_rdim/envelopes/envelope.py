@@ -12,6 +12,7 @@ import numpy as np
 from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.envelopes.features import Regression
 from pymc_rdim.envelopes.grouped import Classes, Effects, Grouped
+from pymc_rdim.envelopes.screened import Screened, Surrogate
 from pymc_rdim.envelopes.shapes import Shapes
 from pymc_rdim.envelopes.space import Space
 from pymc_rdim.envelopes.student import StudentT
@@ -41,7 +42,8 @@ class FitReport:
         Predictions for the chain under this c.
     unreached_mass : float
         The audit's estimate of the posterior mass where π exceeds c·h more than tenfold.
-        NaN if there was no audit.
+    normaliser_mcse : float
+        The error of h's own log normalising constant, where that is estimated.
     """
 
     evaluations: int
@@ -51,6 +53,7 @@ class FitReport:
     trials_per_draw: float
     autocorrelation_time: float
     unreached_mass: float
+    normaliser_mcse: float = 0.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,9 +88,11 @@ class Envelope:
     landmarks: Array
 
     def __repr__(self) -> str:
-        parts = self.density.components if isinstance(self.density, Mixture) else [self.density]
+        base = self.density.base if isinstance(self.density, Screened) else self.density
+        parts = base.components if isinstance(base, Mixture) else [base]
         kinds = [type(part).__name__ for part in parts]
         family = " + ".join(f"{kinds.count(kind)} {kind}" for kind in dict.fromkeys(kinds))
+        family += ", screened" * (base is not self.density)
         return (
             f"Envelope({', '.join(self.space.names)}: {family}; log_c={self.log_c:.2f}, "
             f"{self.report.trials_per_draw:.1f} trials a draw, "
@@ -139,6 +144,8 @@ _STORED = (
     Triangular,
     Grouped,
     Effects,
+    Screened,
+    Surrogate,
     Classes,
     Regression,
     Shapes,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from pymc_rdim.envelopes.density import Density
 from pymc_rdim.envelopes.features import Atoms, Regression
@@ -24,7 +24,9 @@ def shared_atoms(shared: Array, region: StudentT | None) -> Atoms:
         return Atoms(shared.T)
     scale = np.linalg.norm(region.factor, axis=1)
     y = ((shared - region.mean) / scale).T
-    return Atoms(np.vstack([y, *(expit(2 * scale[:, None] * (y - knot)) for knot in GATES)]))
+    return Atoms(
+        np.vstack([y, *(scipy.special.expit(2 * scale[:, None] * (y - knot)) for knot in GATES)])
+    )
 
 
 def nearest(regions: tuple[StudentT, ...], shared: Array) -> Array:

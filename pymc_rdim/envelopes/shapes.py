@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import scipy.special
+import scipy
 
 from pymc_rdim.numerics import Array, Rng, log_sum_exp
 
@@ -39,11 +39,17 @@ class Shapes:
         inside = STEP * heights[:, :-1] * scipy.special.exprel(np.diff(self.table))
         return np.column_stack([heights[:, 0], inside, heights[:, -1]])
 
+    @cached_property
+    def _edges(self) -> Array:
+        """The cumulative masses of all rows, end to end, so that one search serves them all."""
+        cumulative = np.cumsum(self._masses, axis=1).clip(max=1)
+        return (cumulative + np.arange(len(self.table))[:, None]).ravel()
+
     def sample(self, rng: Rng, size: int) -> Array:
         """Return draws with shape (density, draw)."""
-        cumulative = np.cumsum(self._masses, axis=1)[:, :-1]
-        cells = np.array([edges.searchsorted(rng.random(size)) for edges in cumulative], int) - 1
-        cells = cells.reshape(len(self.table), size)
+        rows = np.arange(len(self.table))[:, None]
+        positions = rng.random((len(rows), size)) + rows
+        cells = (self._edges.searchsorted(positions) - rows * (CELLS + 2)).clip(0, CELLS + 1) - 1
         inner = cells.clip(0, CELLS - 1)
         slope = np.take_along_axis(np.diff(self.table) + 1e-300, inner, axis=1)
         uniform = rng.random(cells.shape)

@@ -5,7 +5,7 @@ from functools import cached_property
 from math import lgamma, log, pi
 
 import numpy as np
-import scipy.linalg
+import scipy
 
 from pymc_rdim.numerics import Array, Rng
 

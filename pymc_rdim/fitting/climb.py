@@ -53,7 +53,7 @@ class _Ascent:
         self.frame = np.array(np.broadcast_to(frame, (count, size, size)))
         self.exact = size**2 * problem.cost > 2e-3 and problem.gradient(x[:1]) is not None
         cheap = size**2 * problem.cost < 3e-4
-        self.period = 1 if cheap else size // 2 + 1
+        self.period = 1 if cheap or problem.roughness else size // 2 + 1
         # The last step and the gradient before it, in the frame, for the BFGS update.
         self.step, self.old_slope = np.zeros_like(x), np.zeros_like(x)
         self.age = np.full(count, self.period)
@@ -108,6 +108,7 @@ class _Ascent:
         """Update the frames; return the slope in the new frame and the curvatures in the old."""
         size = self.x.shape[1]
         noise = 1e3 * self.problem.space.resolution * np.abs(self.height[rows])
+        noise += 30 * self.problem.roughness
         spacing = np.maximum(STENCIL, np.sqrt(noise))
         differences = self._from_gradients if self.exact else self._from_values
         slope, hessian = differences(rows, fresh, spacing)

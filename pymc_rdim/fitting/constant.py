@@ -12,13 +12,18 @@ WANTED_TIME = 1.4  # The autocorrelation time that counts as near-independent.
 
 @dataclass(frozen=True)
 class Plan:
-    """A constant and what it predicts; ``seconds`` is the cost of one effective draw."""
+    """A constant and what it predicts.
+
+    ``seconds`` is the cost of one effective draw. ``mismatch`` is E[π/h] / ∫π under π, the number
+    of trials that are worth one draw in importance sampling.
+    """
 
     log_c: float
     trials: float
     autocorrelation_time: float
     unreached_mass: float
     seconds: float
+    mismatch: float
 
 
 def choose_constant(
@@ -68,13 +73,19 @@ def choose_constant(
     seconds[1:][trials[1:] > most_trials] = np.inf
     best = int(np.argmin(seconds))
     # Near-independence is worth a higher price than a margin of safety in the tails is.
-    scarce = trial_seconds >= 1e-2 and times[best] < 2
-    wishes = (times <= WANTED_TIME, 4.0), ((inverse < 3 / UNREACHED) @ mass < 5e-4, 1.3)
+    wishes = [(times <= WANTED_TIME, 4.0), ((inverse < 3 / UNREACHED) @ mass < 5e-4, 1.3)]
+    if trial_seconds >= 1e-2 and times[best] < 2:
+        # Few trials have been seen, so the tails are worse than they look; but calls are dear.
+        wishes = [(times <= 1.005, 1.1)]
     for is_met, price in wishes:
-        limit = (1.08 if scarce else price) * seconds.min()
+        limit = price * seconds.min()
         while not is_met[best] and best + 1 < len(constants) and seconds[best + 1] < limit:
             best += 1
     return Plan(
-        float(np.log(constants[best]) + log_evidence) if log_c is None else log_c,
-        *(float(values[best]) for values in (trials, times, unreached, seconds)),
+        log_c=float(np.log(constants[best]) + log_evidence) if log_c is None else log_c,
+        trials=float(trials[best]),
+        autocorrelation_time=float(times[best]),
+        unreached_mass=float(unreached[best]),
+        seconds=float(seconds[best]),
+        mismatch=float(mass @ np.minimum(ratios, 100)),
     )

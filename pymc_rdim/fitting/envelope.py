@@ -46,9 +46,9 @@ def fit(problem: Problem, rng: Rng) -> Envelope:
     if grouped is None or (not is_large and _is_poor(grouped.plan)):
         refinement, plan = fit_joint(problem, rng)
         if grouped is None or plan.seconds < grouped.plan.seconds:
-            return _frozen(
-                refinement.problem, refinement.density, plan, refinement.pool, refinement
-            )
+            density, plan, error = refinement.screen(plan)
+            envelope = _frozen(refinement.problem, density, plan, refinement.pool, refinement)
+            return replace(envelope, report=replace(envelope.report, normaliser_mcse=error))
     centre = np.zeros(problem.size)
     if grouped.marginal is not None:
         centre[grouped.density.shared] = grouped.marginal.problem.angle_centre

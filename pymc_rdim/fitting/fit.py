@@ -17,8 +17,7 @@ from pymc_rdim.fitting.students import fit_student
 from pymc_rdim.fitting.temper import temper
 from pymc_rdim.numerics import Array, Rng, normalise
 
-HARD = 0.4  # Below this importance efficiency, Laplace's approximation has missed something.
-USELESS = 0.03  # Below this, it is no place to start from.
+USELESS = 0.03  # Below this importance efficiency, Laplace's approximation is no place to start.
 
 
 def begin(problem: Problem, rng: Rng) -> Refinement:
@@ -40,9 +39,7 @@ def begin(problem: Problem, rng: Rng) -> Refinement:
         )
         refinement = Refinement(problem, laplace, laplace, rng)
         efficiency = refinement.draw(refinement.density, refinement.round_size(0))
-    if refinement is not None and survey is not None and survey.is_regular and efficiency > USELESS:
-        refinement.is_hard = efficiency < HARD
-    else:
+    if refinement is None or survey is None or not survey.is_regular or efficiency < USELESS:
         modes = refinement.bulks if refinement is not None and efficiency > USELESS / 10 else None
         refinement = _from_population(problem, temper(problem, seeds, rng), modes, rng)
         _weigh_outliers(refinement, survey)

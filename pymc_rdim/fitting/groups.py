@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.numerics import Array, Rng
@@ -26,7 +26,7 @@ class Groups:
     problem: Problem
     shared: Array
     members: Array
-    collector: scipy.sparse.csr_array
+    collector: "scipy.sparse.csr_array"
 
     def terms(self, shared: Array, effects: Array) -> Array:
         """Return the terms with shape (row, group + 1), for effects of shape (row, group, effect)."""
@@ -74,7 +74,7 @@ def _candidates(problem: Problem) -> Iterator[Array]:
 
 def _collector(
     problem: Problem, x: Array, members: Array, rng: Rng
-) -> scipy.sparse.csr_array | None:
+) -> "scipy.sparse.csr_array | None":
     """Move the groups whose number has each bit set, then clear, and see which terms change."""
     assert problem.terms is not None
     groups = members.shape[1]

@@ -46,6 +46,7 @@ def _marginal_problem(integrator: Enumerator | NormalMatcher) -> Problem:
         ),
         starts=whole.starts[:, shared],
         cost=integrator.evaluations * (whole.cost + 2e-8 * whole.size),
+        roughness=integrator.roughness,
         unbounded=whole.unbounded[shared],
         announce=whole.announce,
     )

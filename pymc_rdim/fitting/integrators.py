@@ -27,6 +27,8 @@ def _in_blocks(
 class Enumerator:
     """Sums over the levels of one bounded integer in each group."""
 
+    roughness = 0.0
+
     def __init__(self, groups: Groups) -> None:
         self.groups, reference, first = groups, groups.problem.reference, groups.members[0, 0]
         self._lowest = int(np.ceil(reference.centre[first] - reference.scale[first]))
@@ -67,6 +69,9 @@ class Enumerator:
 
 class NormalMatcher:
     """Matches a normal to every continuous group by Newton's method, for many φ at once."""
+
+    # Where Newton's method stops depends on where it started.
+    roughness = 0.02
 
     def __init__(self, groups: Groups, start: Array) -> None:
         self.groups, members = groups, groups.members.T
@@ -178,7 +183,10 @@ class NormalMatcher:
             log_masses[rows, :-1] = height + (slope**2).sum(axis=-1) / 2 + log_volume
             log_masses[rows, -1] = terms[0, :, -1]
             unsettled = np.maximum(np.abs(slope), np.abs(np.einsum("rgaa->rga", change) - 1))
-            rows = rows[(unsettled.max(axis=(1, 2)) > 0.01) & np.isfinite(terms[0]).all(axis=1)]
+            rows = rows[
+                (unsettled.max(axis=(1, 2)) > min(0.01, 2 / groups))
+                & np.isfinite(terms[0]).all(axis=1)
+            ]
             if not rows.size:
                 break
         log_masses[rows] = np.where(unsettled.max() > 1, -np.inf, log_masses[rows])

@@ -28,6 +28,8 @@ class Problem:
         Seconds for a point and for a batch, judged from the graph. They set what is affordable.
     unbounded : array of bool
         Coordinates whose prior may be improper, and gives no scale.
+    roughness : float
+        How far the log density may be from a smooth function, beyond rounding.
     prior_draws : array, optional
         Draws from a prior that ``reference`` cannot stand for, such as a mixture.
     gradient : callable
@@ -47,6 +49,7 @@ class Problem:
     cost: float
     unbounded: Array
     call_cost: float = 1e-4
+    roughness: float = 0.0
     prior_draws: Array | None = None
     gradient: Callable[[Array], Array | None] = lambda x: None
     terms: Callable[[Array], Array] | None = None

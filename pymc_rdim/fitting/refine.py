@@ -12,12 +12,14 @@ from pymc_rdim.fitting.audit import cover, find_suspects
 from pymc_rdim.fitting.constant import Plan, choose_constant
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
+from pymc_rdim.fitting.screen import fit_screen, is_screenable, normalised
 from pymc_rdim.fitting.students import fit_mixture
-from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.numerics import Rng
 
 _log = logging.getLogger(__name__)
 
 MAX_ROUNDS = 12
+NEARLY_GAUSSIAN = 2.0  # The largest mismatch at which a light audit is enough.
 TOLERATED_MASS = 3e-4  # The audit passes when no more posterior mass than this is unreached.
 TYPICAL_DRAWS = 10_000  # Effort in the fit is weighed against a run of this length.
 DRAW_SECONDS = 1e-4  # What a draw costs apart from its trials, with PyMC's set-up shared out.
@@ -49,7 +51,6 @@ class Refinement:
         self.pool = Pool(self.problem, self.rng)
         self.density = families.defended(self.core, self.bulks)
         self._covers: list[Density] = []
-        self._spent = 0.0
 
     @property
     def bulk(self) -> StudentT:
@@ -70,15 +71,29 @@ class Refinement:
 
     def draw(self, density: Density, count: int) -> float:
         """Add trials to the pool; return their effective sample size per trial."""
-        self._spent += count * (self.problem.cost + 4 * density.cost)
         return self.pool.add(density, count)
 
-    def plan(self) -> Plan:
-        """Choose c for the present density, from trials that it was not fitted to."""
+    def screen(self, plan: Plan) -> tuple[Density, Plan, float]:
+        """Return the density, screened if that saves calls, its plan, and its normaliser's error."""
+        if is_screenable(self.problem) and plan.trials * plan.autocorrelation_time > 1.45:
+            # Only the held-out trials are left to judge a surrogate.
+            self.pool.fresh[:] = False
+            screened = fit_screen(self.density, self.bulks, self.bulk, self.pool, self.rng)
+            if screened is not None:
+                better = self.plan(screened)
+                _log.debug("screened: %s", better)
+                if better.seconds < plan.seconds and better.unreached_mass < TOLERATED_MASS:
+                    screened, error = normalised(screened, self.rng)
+                    return screened, better, error
+        return self.density, plan, 0.0
+
+    def plan(self, density: Density | None = None) -> Plan:
+        """Choose c for a density, by default the present one, from trials it was not fitted to."""
+        density = density or self.density
         rows, weights = self.pool.judges()
-        log_ratios = (self.pool.height - self.pool.log_density(self.density))[rows]
-        fixed = DRAW_SECONDS * (3 if self.is_hard else 1) + self._spent / TYPICAL_DRAWS
-        seconds = self.problem.cost + self.density.cost
+        log_ratios = (self.pool.height - self.pool.log_density(density))[rows]
+        fixed = DRAW_SECONDS * (3 if self.is_hard else 1) + 0.2 * self.problem.cost
+        seconds = self.problem.cost + density.cost
         return choose_constant(log_ratios, weights, self.pool.log_evidence, seconds, fixed)
 
     def run(self) -> Plan:
@@ -86,38 +101,54 @@ class Refinement:
         best, idle = np.inf, 0
         for turn in range(MAX_ROUNDS):
             self.problem.announce("refining the envelope")
-            before = self.plan()
-            _log.debug("round %d: %s, pool size %.0f", turn, before, self.pool.size)
-            idle = 0 if before.seconds < 0.85 * best else idle + 1
-            best = min(best, before.seconds)
-            settled = not self._is_worth_more(before, turn) or idle >= 2
+            plan = self.plan()
+            _log.debug("round %d: %s, pool size %.0f", turn, plan, self.pool.size)
+            idle = 0 if plan.seconds < 0.85 * best else idle + 1
+            best = min(best, plan.seconds)
             if idle >= 3 and self.pool.size < 30:
                 break
-            if not self.is_hard and before.trials * before.autocorrelation_time < 4:
-                # The trials at hand are good enough to judge a refit without new ones.
-                self.refit(turn, flexible=not settled)
-                before = self.plan()
-                settled = settled or not self._is_worth_more(before, turn)
-                if not settled:
-                    self.draw(self.density, self.round_size(turn + 1))
-                    continue
-            if settled and (turn >= 1 or not self.is_hard):
-                plan = self._audit(before)
-                if plan.unreached_mass < TOLERATED_MASS and plan.seconds < 2 * before.seconds:
-                    return plan
-                self.is_hard = True
-            self.refit(turn, flexible=self.is_hard or not settled)
+            self.is_hard |= turn > self.problem.is_costly and plan.mismatch > NEARLY_GAUSSIAN
+            # Trials from a good envelope can judge a refit without new ones.
+            is_refitted = not self.is_hard and plan.mismatch < NEARLY_GAUSSIAN
+            if is_refitted:
+                self.refit(turn, flexible=self._is_worth_shaping(plan))
+                plan = self.plan()
+            if (idle >= 2 or not self._is_worth_more(plan, turn)) and (
+                is_refitted or (turn > 0 and self.is_hard)
+            ):
+                audited = self._audit(plan)
+                if audited.unreached_mass < TOLERATED_MASS and audited.seconds < 2 * plan.seconds:
+                    return audited
+                if self.problem.is_costly and audited.unreached_mass < 5 * TOLERATED_MASS:
+                    self.refit(turn, flexible=False)
+                    return self.plan()
+                self.is_hard, is_refitted = True, False
+            if not is_refitted:
+                self.refit(turn, flexible=self.is_hard or self._is_worth_shaping(plan))
             self.draw(self.density, self.round_size(turn + 1))
         return self._audit(self.plan())
 
-    def _is_worth_more(self, plan: Plan, turn: int) -> bool:
-        if self.pool.size < 100 + 5 * self.problem.size:
-            return True
+    def _waste(self, plan: Plan) -> float:
+        """Return the seconds that a typical run would save under a perfect envelope."""
         seconds = self.problem.cost + self.density.cost
-        waste = TYPICAL_DRAWS * seconds * (plan.trials * plan.autocorrelation_time - 1.4)
-        arithmetic = 0.02 * self.problem.size + 0.001 * self.problem.size**2
-        price = self.round_size(turn + 1) * seconds + arithmetic
-        return 0.4 * waste > price or plan.autocorrelation_time > 1.6
+        return TYPICAL_DRAWS * seconds * (plan.trials * plan.autocorrelation_time - 1.3)
+
+    def _is_worth_shaping(self, plan: Plan) -> bool:
+        """Say whether the flexible families would repay their arithmetic."""
+        return 0.4 * self._waste(plan) > 0.02 * self.problem.size + 0.001 * self.problem.size**2
+
+    def _is_worth_more(self, plan: Plan, turn: int) -> bool:
+        """Say whether another round of trials would repay its cost, or is needed to be safe."""
+        size = self.problem.size
+        if self.pool.size < 100 + 5 * size or plan.autocorrelation_time > 1.7:
+            return True
+        # Once the family fits, more trials remove only the noise in its parameters.
+        noise = 3 * size * (size + 8) / self.pool.size
+        removable = 0.4 if plan.mismatch > NEARLY_GAUSSIAN else min(0.4, noise)
+        if is_screenable(self.problem) and self.pool.size > 100 * size and plan.mismatch < 3:
+            removable = min(removable, 0.1)
+        price = self.round_size(turn + 1) * (self.problem.cost + self.density.cost)
+        return self._is_worth_shaping(plan) and removable * self._waste(plan) > price
 
     def refit(self, turn: int, flexible: bool) -> None:
         """Fit to the pool: the bulks alone, or also the ``flexible`` families."""
@@ -157,11 +188,8 @@ class Refinement:
 
     def _audit(self, plan: Plan) -> Plan:
         """Return the plan as it stands once any suspect region has been weighed."""
-        thorough = self.is_hard or plan.trials * plan.autocorrelation_time > 8 * (
-            1 + self._is_cheap
-        )
-        suspects: Array = find_suspects(
-            self.problem, self.density, plan.log_c, self.pool, thorough, self.rng
+        suspects = find_suspects(
+            self.problem, self.density, plan.log_c, self.pool, self.is_hard, self.rng
         )
         _log.debug("audit: %d suspects", len(suspects))
         if not len(suspects):
@@ -173,7 +201,3 @@ class Refinement:
         """Weigh a region that the envelope neglects, and offer its cover to the next refit."""
         self._covers += covering.components
         self.draw(covering, self.round_size(0) // 2)
-
-    @property
-    def _is_cheap(self) -> bool:
-        return not self.problem.is_costly

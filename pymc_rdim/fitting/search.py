@@ -192,7 +192,13 @@ def search(problem: Problem, x: Array, height: Array, rng: Rng) -> Survey:
         heights = problem.log_density(probes)
         if wave == 0:
             probes, heights = np.concatenate([x, probes]), np.concatenate([height, heights])
-        climbs = int(np.clip(seconds / (problem.cost * 10 * size**2), 2 if size > 20 else 6, 48))
+        climbs = int(
+            np.clip(
+                seconds / (problem.cost * 10 * size**2),
+                2 if size > 20 else 6 if problem.cost >= 1e-2 else 3,
+                48,
+            )
+        )
         chosen = _promising(survey, probes, heights, climbs, rng)
         new = survey.follow(probes[chosen], heights[chosen]) if len(chosen) else []
         # A curved ridge has endless shallow maxima, which say nothing of other modes.

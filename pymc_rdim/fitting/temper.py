@@ -13,7 +13,7 @@ def temper(problem: Problem, seeds: Array, rng: Rng) -> Array:
     """Return points that roughly follow π; ``seeds`` are points known to have positive density."""
     problem.announce("tempering")
     size, reference = problem.size, problem.reference
-    count = problem.affordable(0.004, min(200 + 20 * size, 600), min(800 + 60 * size, 2000))
+    count = problem.affordable(0.004, min(200 + 20 * size, 600), min(600 + 25 * size, 2000))
     x = problem.space.rounded(np.concatenate([reference.sample(rng, count), seeds[:8]]))
     walkers = Walkers(problem, x, problem.log_density(x), rng)
     power = 0.0

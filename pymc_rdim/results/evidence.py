@@ -84,7 +84,8 @@ def log_marginal_likelihood(idata: Any) -> Evidence:
     reasons = [text for kind, text in problems.items() if kind not in ("sticky", "nan")]
     reasons += disagreement(stats) + _noise_reasons(sums, trials, estimate, mcse)
     log_prior_mass, prior_mcse = (
-        stats[f"rdim_log_prior_mass{end}"].flat[0] for end in ("", "_mcse")
+        stats["rdim_log_prior_mass"].flat[0],
+        stats["rdim_constants_mcse"].max(),
     )
     if np.isnan(log_prior_mass):
         log_prior_mass = prior_mcse = 0.0

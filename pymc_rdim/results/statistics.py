@@ -23,7 +23,7 @@ REJECTION: dict[str, type] = {
     "rdim_unreached_mass": float,
     "rdim_search_complete": bool,
     "rdim_log_prior_mass": float,
-    "rdim_log_prior_mass_mcse": float,
+    "rdim_constants_mcse": float,
     "rdim_whole_model": bool,
 }
 INVOLUTIVE: dict[str, type] = {

@@ -37,7 +37,7 @@ def run_statistics(fitted: Fitted, mass: PriorMass) -> Stats:
         "rdim_unreached_mass": report.unreached_mass if is_final else np.nan,
         "rdim_search_complete": report.search_complete or not is_final,
         "rdim_log_prior_mass": mass.log_mass,
-        "rdim_log_prior_mass_mcse": mass.mcse,
+        "rdim_constants_mcse": float(np.hypot(mass.mcse, report.normaliser_mcse)),
         "rdim_whole_model": target.is_whole,
     } | {statistics.IMPROPER_PREFIX + name.replace("/", "_"): True for name in mass.improper}
 
@@ -184,7 +184,7 @@ class RejectionIndependenceMH(Step):
             self._chain.restart(target.space.flatten(point))
         self._held = self._bytes(point)
         if self._in_sample:
-            self._ahead = 512 if workers else fitted.problem.affordable(0.05, 8, 2048)
+            self._ahead = 512 if workers else fitted.problem.affordable(0.05, 16, 2048)
             # A start has no claim to be kept, and one far in a tail would hold the chain for long.
             if self._given is None and (self.tune or self._chain.log_weight > np.log(UNREACHED)):
                 self._chain.log_weight = -np.inf
@@ -266,7 +266,8 @@ class RejectionIndependenceMH(Step):
         if draw is None:
             count = self._burn_in if self.tune and self._is_idle else self._remaining or self._ahead
             with numerics(self._target) if self._ahead > 1 else np.errstate(all="ignore"):
-                self._queue = self._unpack(self._chain.run(min(count, self._ahead)))
+                later = max(0, (self._remaining or 0) - self._ahead)
+                self._queue = self._unpack(self._chain.run(min(count, self._ahead), later))
             self._ahead += not moved and self._ahead < 8
             draw = next(self._queue)
         return draw

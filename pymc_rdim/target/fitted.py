@@ -102,6 +102,8 @@ def fit_target(
             if fits_target(problem, envelope):
                 return Fitted(target, _silent(problem), with_constant(envelope, log_c))
             result = assess(problem, envelope.density, log_c, rng)
+            error = envelope.report.normaliser_mcse
+            result = replace(result, report=replace(result.report, normaliser_mcse=error))
         problem = replace(problem, angle_centre=result.angle_centre)
         check_repeatable(target, problem, result.landmarks[:, :-1])
     report = replace(result.report, evaluations=target.evaluations - before)

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import pytensor.tensor as pt
-import scipy.sparse
+import scipy
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import Elemwise
-from scipy.sparse.csgraph import connected_components, maximum_bipartite_matching
 
 from pymc_rdim.numerics import Array
 from pymc_rdim.target.evaluator import Evaluator
@@ -104,11 +103,15 @@ def _dependencies(inputs: Sequence[Variable], outputs: Sequence[Variable], size:
 def _by_blocks(pattern: Array, row: Variable, seed: Variable) -> Variable | None:
     """Use the block-triangular form, if its diagonal blocks are at most 2 × 2 and few passes find them."""
     size = len(pattern)
-    column_of = maximum_bipartite_matching(scipy.sparse.csr_array(pattern), perm_type="column")
+    column_of = scipy.sparse.csgraph.maximum_bipartite_matching(
+        scipy.sparse.csr_array(pattern), perm_type="column"
+    )
     if (column_of < 0).any():
         return pt.constant(-np.inf, dtype="float64")
     pattern = pattern[:, column_of]
-    _, block = connected_components(scipy.sparse.csr_array(pattern), connection="strong")
+    _, block = scipy.sparse.csgraph.connected_components(
+        scipy.sparse.csr_array(pattern), connection="strong"
+    )
     counts = np.bincount(block)
     if counts.max() > 2:
         return None

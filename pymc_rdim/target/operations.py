@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
-import scipy.special
+import scipy
 from pytensor.graph.basic import Apply, Constant
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 
@@ -37,7 +37,8 @@ def _switch(condition: Array, if_true: Array, if_false: Array) -> Array:
     return np.where(condition, if_true, if_false)
 
 
-# By name, because the set of scalar Ops differs between PyTensor versions.
+# By name, because the set of scalar Ops differs between PyTensor versions. SciPy's functions
+# are looked up late, as its submodules are slow to import.
 _SCALAR: dict[str, Callable[..., Any]] = {
     "Softplus": _softplus,
     "Log1mexp": _log1mexp,
@@ -47,10 +48,10 @@ _SCALAR: dict[str, Callable[..., Any]] = {
     "Identity": np.asarray,
     "Cast": np.asarray,
     "TriGamma": lambda x: scipy.special.polygamma(1, x),
-    "PolyGamma": scipy.special.polygamma,
+    "PolyGamma": lambda n, x: scipy.special.polygamma(n, x),
     "RoundHalfAwayFromZero": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
-    "I0e": scipy.special.i0e,
-    "I1e": scipy.special.i1e,
+    "I0e": lambda x: scipy.special.i0e(x),
+    "I1e": lambda x: scipy.special.i1e(x),
 }
 _REDUCTIONS = {"AND": np.logical_and, "OR": np.logical_or}
 

@@ -67,11 +67,15 @@ def _linear(value: Variable, length: int) -> Parts | None:
         if any(side is None for _, side in sides):
             return None
         return [(a if sign > 0 else -a, v) for sign, side in sides for a, v in side or []]
-    if isinstance(op, ps.Mul | ps.TrueDiv) and len(inputs) == 2:
-        for factor, other in [inputs[::-1], inputs][: 1 + isinstance(op, ps.Mul)]:
-            if isinstance(factor, Constant) and (parts := _linear(other, length)):
-                column = factor.data.reshape(-1, 1).astype(float)
-                return [(a * column if isinstance(op, ps.Mul) else a / column, v) for a, v in parts]
+    if isinstance(op, ps.Mul | ps.TrueDiv):
+        varying = [v for v in inputs if not isinstance(v, Constant)]
+        if len(varying) > 1 or (isinstance(op, ps.TrueDiv) and varying[0] is inputs[1]):
+            return None
+        column = reduce(
+            operator.mul, (v.data.reshape(-1, 1).astype(float) for v in inputs if v not in varying)
+        )
+        column = column if isinstance(op, ps.Mul) else 1 / column
+        return [(a * column, v) for a, v in _linear(varying[0], length) or []] or None
     if type(core_op(value.owner)).__name__ == "Dot" and isinstance(inputs[0], Constant):
         if inputs[0].data.shape == (length, static_size(inputs[1])):
             return [(inputs[0].data, inputs[1].flatten())]

@@ -6,7 +6,9 @@ import pytest
 
 from pymc_rdim import Envelope, fit_envelope
 from pymc_rdim.envelopes.density import Mixture
+from pymc_rdim.envelopes.screened import Screened, Surrogate
 from pymc_rdim.envelopes.student import Independent, StudentT
+from pymc_rdim.fitting.screen import normalised
 from pymc_rdim.fitting.students import fit_student
 from pymc_rdim.fitting.transport import fit_oblique, fit_triangular
 from pymc_rdim.target.problem import as_problem
@@ -49,7 +51,14 @@ def tabulated(rng):
     return fit_triangular(problem_of(True), x, np.ones(3000))
 
 
+def screened(rng):
+    base = student(rng)
+    surrogate = Surrogate(base.widened(0.7, 9), base, rng.normal(size=(5, 3)), rng.normal(size=5))
+    return normalised(Screened(base, surrogate, 1.0, 0.0), rng, 1_000_000)[0]
+
+
 FAMILIES = {
+    "screened": screened,
     "student": student,
     "independent": lambda rng: Independent(
         rng.normal(size=3), rng.uniform(1, 2, 3), np.array([True, False, False])

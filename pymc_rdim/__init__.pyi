@@ -1,0 +1,33 @@
+from .envelopes.envelope import Envelope
+from .errors import BudgetError, ImproperPosteriorError, LikelihoodError, ModelError
+from .inspection import fit_envelope, plot_envelope
+from .results.diagnostics import Diagnosis, diagnose
+from .results.evidence import Evidence, compare, log_marginal_likelihood
+from .results.plots import plot_weights
+from .sampling import sample
+from .steps.involutive import InvolutiveMH
+from .steps.random_walk import InvolutiveRandomWalk
+from .steps.rejection import RejectionIndependenceMH
+from .target.black_box import black_box
+
+__version__: str
+__all__ = [
+    "BudgetError",
+    "Diagnosis",
+    "Envelope",
+    "Evidence",
+    "ImproperPosteriorError",
+    "InvolutiveMH",
+    "InvolutiveRandomWalk",
+    "LikelihoodError",
+    "ModelError",
+    "RejectionIndependenceMH",
+    "black_box",
+    "compare",
+    "diagnose",
+    "fit_envelope",
+    "log_marginal_likelihood",
+    "plot_envelope",
+    "plot_weights",
+    "sample",
+]
