@@ -46,11 +46,12 @@ class Screened:
     """The density proportional to ``base`` times a chance that follows surrogate / base.
 
     The mean chance is a Monte Carlo estimate. Its error scales h by a constant, which c absorbs,
-    so it reaches only the evidence.
+    so it reaches only the evidence. Below a log trend of ``edge``, the screen is trusted less.
     """
 
     base: Density
     surrogate: Surrogate
+    edge: float
     log_ceiling: float
     log_mean_chance: float
 
@@ -62,7 +63,10 @@ class Screened:
     def log_chance(self, x: Array, log_base: Array) -> Array:
         """Return the log probability that a draw from the base passes."""
         log_ratio = np.nan_to_num(self.surrogate(x) - log_base)
-        return log_ratio.clip(np.log(LOWEST_RATIO), self.log_ceiling) - self.log_ceiling
+        # Few points were seen far out, so the surrogate may not thin the tails.
+        remoteness = (self.surrogate.trend.log_density(x) - self.edge).clip(-2, 0) / -2
+        floor = np.log(LOWEST_RATIO) * (1 - remoteness)
+        return log_ratio.clip(floor, self.log_ceiling) - self.log_ceiling
 
     def sample(self, rng: Rng, size: int) -> Array:
         """Return independent draws, one in each row."""

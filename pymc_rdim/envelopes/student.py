@@ -28,7 +28,12 @@ class StudentT:
     def from_frame(cls, mean: Array, frame: Array, df: float) -> "StudentT":
         """Build one from any square root of the scale matrix, without squaring its condition."""
         factor = np.linalg.qr(frame.T, mode="r").T
-        return cls(mean, factor * np.where(np.diag(factor) < 0, -1, 1), float(df))
+        return cls(mean, factor * np.where(np.diag(factor) < 0, -1, 1), float(df)).resolvable()
+
+    def resolvable(self) -> "StudentT":
+        """Widen any direction that floating point cannot resolve, where draws would not follow h."""
+        shortfall = np.maximum(1e-12 * np.abs(self.mean) - np.diag(self.factor), 0)
+        return StudentT(self.mean, self.factor + np.diag(shortfall), self.df)
 
     @cached_property
     def _whitener(self) -> Array:

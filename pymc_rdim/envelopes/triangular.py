@@ -1,10 +1,10 @@
 """A triangular transport: each coordinate's location and scale depend on those before it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_rdim.envelopes.features import Atoms, Regression
+from pymc_rdim.envelopes.features import ONE, Atoms, Regression
 from pymc_rdim.envelopes.shapes import Shapes
 from pymc_rdim.envelopes.table import Table
 from pymc_rdim.numerics import Array, Rng
@@ -41,6 +41,16 @@ class Triangular:
     @property
     def _tabulated(self) -> int:
         return len(self.order) - len(self.locations)
+
+    def widened(self, scale: float) -> "Triangular":
+        """Return a copy with every residual's scale multiplied."""
+        log_scales = tuple(
+            Regression(
+                part.pairs, part.coefficients + np.log(scale) * (part.pairs == ONE).all(axis=1)
+            )
+            for part in self.log_scales
+        )
+        return replace(self, log_scales=log_scales)
 
     def _log_scale(self, index: int, atoms: Atoms) -> Array:
         return self.log_scales[index](atoms).clip(-MAX_LOG_SCALE, MAX_LOG_SCALE)

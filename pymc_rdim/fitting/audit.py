@@ -45,28 +45,34 @@ def find_suspects(
     floor = np.quantile(pool.height[guide_rows], 0.05) - 6
     x, height = _along_axes(problem, guides, rng)
     suspects.append(x[(height > floor) & (height - density.log_density(x) - log_c > SUSPECT)])
-    if thorough:
-        suspects += _sharpen(problem, density, log_c, pool, rng)
     return np.unique(np.concatenate(suspects), axis=0)
 
 
-def _sharpen(problem: Problem, density: Density, log_c: float, pool: Pool, rng: Rng) -> list[Array]:
-    """Anneal past π, to π^β with β > 1. That runs down a funnel's neck, where a walk only creeps."""
+def anneal(
+    problem: Problem, density: Density, log_c: float, pool: Pool, direction: int, rng: Rng
+) -> Array:
+    """Anneal from π to π^β, and return the points visited where h falls short.
+
+    A rising β (direction 1) runs down a funnel's neck, and a falling one out of its mouth and along
+    ridges. A walk only creeps in either.
+    """
+    problem.announce("auditing")
     count = problem.affordable(
         0.001, 40 + 12 * min(problem.size, 20), 200 + 30 * min(problem.size, 20)
     )
     rows = resample(flattened(pool.log_weights, min(count, len(pool.x) / 2))[0], count, rng)
     walkers, power, suspects = Walkers(problem, pool.x[rows], pool.height[rows], rng), 1.0, []
     for _ in range(problem.sweeps(6, 12)):
-        weights, rise = flattened(walkers.height, 0.6 * count)
-        power += rise
+        gains = np.where(np.isfinite(walkers.height), 0.25 * direction * walkers.height, -np.inf)
+        weights, share = flattened(gains, 0.6 * count)
+        power += 0.25 * direction * share
         walkers.advance(weights, lambda x, height, p=power: p * height, problem.sweeps(2, 4))
         log_weights = walkers.height - density.log_density(walkers.x) - log_c
         # Far past the envelope's edge there is little mass, and a cover there would be wasted.
         suspects.append(walkers.x[(log_weights > 0) & (log_weights < 3 * CEILING)])
-        if np.median(log_weights) > 2 * CEILING or power > 4:
+        if np.median(log_weights) > 2 * CEILING or not 0.45 < power < 2:
             break
-    return suspects
+    return np.unique(np.concatenate(suspects), axis=0)
 
 
 def _along_axes(problem: Problem, points: Array, rng: Rng) -> tuple[Array, Array]:
@@ -86,7 +92,7 @@ def cover(suspects: Array, bulk: StudentT) -> Mixture:
     if count > 4 * size + 10:
         weights = np.full(count, 1 / count)
         fitted = [
-            *fit_mixture(suspects, weights, most=6, sweeps=1).parts(),
+            *fit_mixture(suspects, weights, most=4, sweeps=1).parts(),
             (0.3, fit_student(suspects, weights)),
         ]
         parts = [(w, t.widened(1.25, min(t.df, 5.0))) for w, t in fitted if isinstance(t, StudentT)]

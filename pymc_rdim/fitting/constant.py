@@ -34,6 +34,7 @@ def choose_constant(
     fixed_seconds: float,
     log_c: float | None = None,
     most_trials: float | None = None,
+    wary: bool = False,
 ) -> Plan:
     """Choose c for effective draws per second, then raise it to near-independence if affordable.
 
@@ -49,6 +50,8 @@ def choose_constant(
         Predict for this constant, with no choice.
     most_trials : float, optional
         A limit on trials per draw, in place of one that follows from their cost.
+    wary : bool
+        Pay a little for a higher c even if the sample shows no need.
     """
     mass, edges = np.histogram(
         (log_ratios - log_evidence).clip(-6, 18), 480, (-6, 18), weights=weights
@@ -74,6 +77,7 @@ def choose_constant(
     best = int(np.argmin(seconds))
     # Near-independence is worth a higher price than a margin of safety in the tails is.
     wishes = [(times <= WANTED_TIME, 4.0), ((inverse < 3 / UNREACHED) @ mass < 5e-4, 1.3)]
+    wishes += [(np.zeros(len(times), bool), 1.15)] * wary
     if trial_seconds >= 1e-2 and times[best] < 2:
         # Few trials have been seen, so the tails are worse than they look; but calls are dear.
         wishes = [(times <= 1.005, 1.1)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.envelopes.student import StudentT
+from pymc_rdim.envelopes.triangular import Triangular
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.students import fit_mixture, refit_student, responsibilities
 from pymc_rdim.fitting.transport import fit_oblique, fit_triangular
@@ -15,14 +16,18 @@ DEFENSIVE_SHARE = 0.03
 MAX_TRANSPORT_SIZE = 130
 
 
-def defended(core: Density, bulks: Mixture) -> Mixture:
-    """Add heavy-tailed copies of the bulks, so that h covers the whole space."""
+def defended(core: Mixture, bulks: Mixture) -> Mixture:
+    """Add heavy-tailed copies of the bulks, so that h covers the whole space, and a wide transport."""
     tails = [
         (DEFENSIVE_SHARE * weight, bulk.widened(1.5, min(3.0, max(1.0, bulk.df / 2))))
         for weight, bulk in bulks.parts()
         if isinstance(bulk, StudentT)
     ]
-    return Mixture.of([(1 - DEFENSIVE_SHARE, core), *tails])
+    shaped = [(w, t) for w, t in core.parts() if isinstance(t, Triangular) and w > 0.1]
+    wide = [
+        (2 * DEFENSIVE_SHARE, t.widened(1.5)) for _, t in sorted(shaped, key=lambda p: p[0])[-1:]
+    ]
+    return Mixture.of([(1 - DEFENSIVE_SHARE, core), *tails, *wide])
 
 
 def refit_bulks(bulks: Mixture, x: Array, weights: Array) -> Mixture:

@@ -1,14 +1,14 @@
 """Growing an envelope by rounds of importance sampling, until it is good and passes its audit."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.envelopes.student import StudentT
 from pymc_rdim.fitting import families
-from pymc_rdim.fitting.audit import cover, find_suspects
+from pymc_rdim.fitting.audit import anneal, cover, find_suspects
 from pymc_rdim.fitting.constant import Plan, choose_constant
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
@@ -20,6 +20,7 @@ _log = logging.getLogger(__name__)
 
 MAX_ROUNDS = 12
 NEARLY_GAUSSIAN = 2.0  # The largest mismatch at which a light audit is enough.
+GUARD_SHARE = 0.02
 TOLERATED_MASS = 3e-4  # The audit passes when no more posterior mass than this is unreached.
 TYPICAL_DRAWS = 10_000  # Effort in the fit is weighed against a run of this length.
 DRAW_SECONDS = 1e-4  # What a draw costs apart from its trials, with PyMC's set-up shared out.
@@ -51,6 +52,7 @@ class Refinement:
         self.pool = Pool(self.problem, self.rng)
         self.density = families.defended(self.core, self.bulks)
         self._covers: list[Density] = []
+        self._guards: list[Mixture] = []
 
     @property
     def bulk(self) -> StudentT:
@@ -94,7 +96,9 @@ class Refinement:
         log_ratios = (self.pool.height - self.pool.log_density(density))[rows]
         fixed = DRAW_SECONDS * (3 if self.is_hard else 1) + 0.2 * self.problem.cost
         seconds = self.problem.cost + density.cost
-        return choose_constant(log_ratios, weights, self.pool.log_evidence, seconds, fixed)
+        return choose_constant(
+            log_ratios, weights, self.pool.log_evidence, seconds, fixed, wary=self.is_hard
+        )
 
     def run(self) -> Plan:
         """Refine until more rounds would not pay and the audit finds nothing; needs one round."""
@@ -117,8 +121,11 @@ class Refinement:
                 is_refitted or (turn > 0 and self.is_hard)
             ):
                 audited = self._audit(plan)
-                if audited.unreached_mass < TOLERATED_MASS and audited.seconds < 2 * plan.seconds:
-                    return audited
+                if self.is_hard and not self.problem.is_costly and self._is_sound(audited, plan):
+                    # The walkers crowd into one weak place, which is now covered: look for the next.
+                    audited = self._audit(audited, wide=True)
+                if self._is_sound(audited, plan):
+                    return self._final(audited)
                 if self.problem.is_costly and audited.unreached_mass < 5 * TOLERATED_MASS:
                     self.refit(turn, flexible=False)
                     return self.plan()
@@ -126,7 +133,16 @@ class Refinement:
             if not is_refitted:
                 self.refit(turn, flexible=self.is_hard or self._is_worth_shaping(plan))
             self.draw(self.density, self.round_size(turn + 1))
-        return self._audit(self.plan())
+        return self._final(self._audit(self.plan()))
+
+    def _final(self, audited: Plan) -> Plan:
+        # A cover reaches the mass that it found by construction, so the audit's own figure stands.
+        return replace(self.plan(), unreached_mass=audited.unreached_mass)
+
+    @staticmethod
+    def _is_sound(audited: Plan, before: Plan) -> bool:
+        # A higher c would hide new mass from the first test, though more may lie beyond it.
+        return audited.unreached_mass < TOLERATED_MASS and audited.mismatch < 1.15 * before.mismatch
 
     def _waste(self, plan: Plan) -> float:
         """Return the seconds that a typical run would save under a perfect envelope."""
@@ -184,20 +200,36 @@ class Refinement:
             several = len(self.bulks.components) > 1
             self.core = Mixture.of([(1.0, stacked), (0.02 * several, self.bulks)])
         self._covers = []
-        self.density = families.defended(self.core, self.bulks)
+        self._assemble()
 
-    def _audit(self, plan: Plan) -> Plan:
-        """Return the plan as it stands once any suspect region has been weighed."""
-        suspects = find_suspects(
-            self.problem, self.density, plan.log_c, self.pool, self.is_hard, self.rng
-        )
-        _log.debug("audit: %d suspects", len(suspects))
-        if not len(suspects):
-            return plan
-        self.explore(cover(suspects, self.bulk))
-        return self.plan()
+    def _assemble(self) -> None:
+        # A region where suspects were seen keeps its cover, however little mass it seemed to hold.
+        guards = [(GUARD_SHARE, guard) for guard in self._guards[-3:]]
+        self.density = Mixture.of([(1.0, families.defended(self.core, self.bulks)), *guards])
+
+    def _audit(self, plan: Plan, wide: bool = False) -> Plan:
+        """Weigh any suspect region, and cover it; return the plan for the envelope as it was."""
+        problem, pool = self.problem, self.pool
+        if wide:
+            self.draw(
+                self.density, int(min(0.08 / (problem.cost + 4 * self.density.cost), 40_000)) + 100
+            )
+        # Walkers look for weights that are high for any c, not only for a generous one.
+        level = min(plan.log_c, pool.log_evidence + np.log(4 * plan.mismatch))
+        found = [find_suspects(problem, self.density, level, pool, self.is_hard, self.rng)]
+        if self.is_hard and not wide:
+            found += [anneal(problem, self.density, level, pool, way, self.rng) for way in (1, -1)]
+        _log.debug("audit: %s suspects", [len(suspects) for suspects in found])
+        covers = [(1.0, cover(suspects, self.bulk)) for suspects in found if len(suspects)]
+        if not covers:
+            return self.plan() if wide else plan
+        self.explore(Mixture.of(covers))
+        audited = self.plan()
+        self._assemble()
+        return audited
 
     def explore(self, covering: Mixture) -> None:
         """Weigh a region that the envelope neglects, and offer its cover to the next refit."""
         self._covers += covering.components
-        self.draw(covering, self.round_size(0) // 2)
+        self._guards.append(covering)
+        self.draw(covering, self.round_size(2 * self.is_hard) // 2)

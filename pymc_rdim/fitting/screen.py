@@ -24,9 +24,7 @@ def fit_screen(
     base: Density, bulks: Mixture, metric: StudentT, pool: Pool, rng: Rng
 ) -> Screened | None:
     """Fit kernel ridge regression to the pool's log densities; the result is not yet normalised."""
-    trend = Mixture.of(
-        (w, t.widened(1, max(t.df, 30.0))) for w, t in bulks.parts() if isinstance(t, StudentT)
-    )
+    trend = Mixture.of((w, t.widened(1, 8.0)) for w, t in bulks.parts() if isinstance(t, StudentT))
     height = pool.height - pool.log_evidence
     # The fit matters where the base proposes and the posterior is not far below it.
     shortfall = height - pool.log_density(base)
@@ -60,7 +58,8 @@ def fit_screen(
     ceiling = float(
         np.clip(weighted_quantile(shortfall[judges], weights, 0.99), np.log(2.5), np.log(8))
     )
-    return normalised(Screened(base, surrogate, ceiling, 0.0), rng, 4000)[0]
+    edge = float(weighted_quantile(pool.log_density(trend)[judges], weights, 0.1))
+    return normalised(Screened(base, surrogate, edge, ceiling, 0.0), rng, 4000)[0]
 
 
 def normalised(

@@ -9,6 +9,7 @@ from pymc_rdim.envelopes.student import StudentT, log_student
 from pymc_rdim.numerics import Array, effective_size, log_sum_exp, weighted_quantile
 
 DEGREES = (1.0, 1.5, 2.2, 3.3, 5.0, 8.0, 13.0, 22.0, 40.0, 80.0, 200.0, 1000.0)
+MIXTURE_DF = 8.0  # Each part of a mixture keeps tails that reach past the points it was fitted to.
 # Halving a Gaussian along any axis loses this much log likelihood.
 GAUSSIAN_SPLIT = -0.5 * np.log(1 - 2 / np.pi) - np.log(2)
 
@@ -38,7 +39,7 @@ def _update(old: StudentT, x: Array, weights: Array, shrink: bool) -> StudentT:
         share = max(share, min(1.0, noise / (((scatter - sphere) ** 2).sum() + 1e-300)))
         mean *= max(0.0, 1 - level * size / count / (mean @ mean + 1e-300))
     root = np.linalg.cholesky((1 - share) * scatter + share * sphere)
-    return StudentT(old.mean + old.factor @ mean, old.factor @ root, df)
+    return StudentT(old.mean + old.factor @ mean, old.factor @ root, df).resolvable()
 
 
 def _best_tails(density: StudentT, x: Array, weights: Array, most: float) -> StudentT:
@@ -127,7 +128,7 @@ def fit_mixture(
     def add(rows: Array, parent: StudentT | None) -> None:
         share = weights[rows] / weights[rows].sum()
         if parent is None:
-            density = fit_student(x[rows], share, 13.0)
+            density = fit_student(x[rows], share, MIXTURE_DF)
         else:
             density = _update(_update(parent, x[rows], share, False), x[rows], share, False)
         gain, side = _best_split(density, x[rows], share)
@@ -141,8 +142,8 @@ def fit_mixture(
         if leaves[index][0] <= 0:
             break
         _, parent, rows, side = leaves.pop(index)
-        add(rows[side], parent.widened(1, 8.0))
-        add(rows[~side], parent.widened(1, 8.0))
+        add(rows[side], parent)
+        add(rows[~side], parent)
     mixture = Mixture.of((weights[rows].sum(), density) for _, density, rows, _ in leaves)
     for sweep in range(sweeps if len(leaves) > 1 else 0):
         mixture = _em_sweep(mixture, x, weights, last=sweep == sweeps - 1)
@@ -163,6 +164,6 @@ def _em_sweep(mixture: Mixture, x: Array, weights: Array, last: bool) -> Mixture
         mass = shares[rows] * weights[rows]
         if mass.sum() > 1e-12 and effective_size(mass / mass.sum()) > x.shape[1] + 2:
             density = _update(density, x[rows], mass / mass.sum(), shrink=False)
-            density = _best_tails(density, x[rows], mass, 22.0) if last else density
+            density = _best_tails(density, x[rows], mass, MIXTURE_DF) if last else density
         parts.append((max(mass.sum(), 1e-12), density))
     return Mixture.of(parts)
