@@ -1,4 +1,4 @@
-"""Likelihood calls per effective draw at an ESS of 10,000, beside nautilus; and ten seeds through pm.sample."""
+"""Likelihood calls per effective draw beside nautilus, and accuracy over seeds."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""The marginal likelihood against known values, beside pm.sample_smc. The gauntlet has the hard cases."""
+"""The marginal likelihood against known values, beside pm.sample_smc."""
 
 import time
 from functools import partial
@@ -89,6 +89,6 @@ if __name__ == "__main__":
         )
     reliable = np.array(ratios)[np.isfinite(ratios)]
     print(
-        f"\n{len(reliable)} of {len(ratios)} are reliable, of which {(reliable < 2).mean():.1%} are "
-        f"within 2 MCSE, and the worst is {reliable.max():.1f} off."
+        f"\n{len(reliable)} of {len(ratios)} are reliable, of which {(reliable < 2).mean():.1%} "
+        f"are within 2 MCSE, and the worst is {reliable.max():.1f} off."
     )

@@ -1,4 +1,4 @@
-"""Hard posteriors over many seeds: how often each sampler is right, and whether it says when not."""
+"""Hard posteriors over many seeds: how often a sampler is right, and whether it says when not."""
 
 import os
 

@@ -216,7 +216,7 @@ def latent_gp(rng):
 
     # A grid over the two hyperparameters; its cells are far narrower than their posterior.
     axis, step = np.linspace(-2.6, 2.6, 105, retstep=True)
-    grid = [0.7, 0] + np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
+    grid = np.array([0.7, 0]) + np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
     rough = special.logsumexp(weigh(grid, 4)[1], axis=1)
     grid = grid[rough > rough.max() - 13]
     f, log_w = weigh(grid, 300)

@@ -114,7 +114,7 @@ if __name__ == "__main__":
                 [sys.executable, "-m", "benchmarks.scale", f"--rows={rows}", f"--draws={draws}"],
                 check=True,
             )
-        code = "import pymc, time; t = time.perf_counter(); import pymc_rdim; print(time.perf_counter() - t)"
+        code = "import pymc, timeit; print(timeit.timeit('import pymc_rdim', number=1))"
         seconds = min(
             float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)
         )

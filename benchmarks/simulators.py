@@ -57,7 +57,7 @@ def _infection(s, i, rates):
 
 
 def lotka_volterra(folder):
-    """Hudson's Bay pelts, from posteriordb. A decoy mode lies 40 nats down; a failed solve is NaN."""
+    """Hudson's Bay pelts, from posteriordb. A decoy mode lies 40 nats down."""
     data = read_data(folder, "hudson_lynx_hare")
     log_pelts = np.log(np.vstack([data["y_init"], data["y"]]))
     means, sds = [1, 0.05] * 2, [0.5, 0.05] * 2

@@ -14,7 +14,8 @@ from benchmarks.structured_cases import DISCRETE, radon
 def worst_error(pairs):
     """Return the largest error of a mean, in Monte Carlo standard errors."""
     arrays = [(np.asarray(draws, dtype=float), known) for draws, known in pairs]
-    return f"{max(abs(x.mean() - known) / array_stats.mcse(x, method='mean') for x, known in arrays):.1f}"
+    errors = (abs(x.mean() - known) / array_stats.mcse(x, method="mean") for x, known in arrays)
+    return f"{max(errors):.1f}"
 
 
 def compare(name, build, peers, pairs_of):

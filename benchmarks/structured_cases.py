@@ -1,4 +1,4 @@
-"""Models with discrete unknowns or groups, with exact answers as {label: (draws of it, its mean)}."""
+"""Models with discrete unknowns or groups. Answers are {label: (quantity, its exact mean)}."""
 
 from itertools import product
 

@@ -11,10 +11,7 @@ from scipy import special
 
 from pymc_rdim import RejectionIndependenceMH, log_marginal_likelihood
 
-DIGITS = (
-    "454014340633402633545314415534252234213221111300101100310322011101010002100011023311211112420014"
-    "000100000100101"
-)
+DIGITS = "454014340633402633545314415534252234213221111300101100310322011101010002100011023311211112420014000100000100101"
 COUNTS = np.array(list(DIGITS), dtype=float)
 COUNTS[[39, 83]] = np.nan
 YEARS = np.arange(1851, 1851 + len(COUNTS))
@@ -29,7 +26,7 @@ def build(counts=COUNTS):
 
 
 def exact(counts=COUNTS):
-    """Return the log evidence, each year's probability, and the gamma laws of the rates given it."""
+    """Return the log evidence, each year's probability, and the rates' gamma laws given it."""
     seen, filled = ~np.isnan(counts), np.nan_to_num(counts)
     shapes = 1 + np.array([filled.cumsum(), filled.sum() - filled.cumsum()])
     rates = 1 + np.array([seen.cumsum(), seen.sum() - seen.cumsum()])

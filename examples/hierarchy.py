@@ -22,7 +22,7 @@ def build(counts):
 
 
 def exact(counts):
-    """Return the log evidence and the posterior means of the mean, the spread and the first effect."""
+    """Return the log evidence and the posterior means of mean, spread and first effect."""
     means, spreads = np.meshgrid(np.linspace(0.3, 1.7, 141), np.linspace(0.2, 1.4, 121))
     effects, step = np.linspace(-6, 7, 521, retstep=True)
     prior = step * stats.norm.pdf(effects, means[..., None], spreads[..., None])

@@ -1,4 +1,4 @@
-"""Printing an estimate beside its known value, and failing if Monte Carlo error cannot explain the gap."""
+"""Printing an estimate beside its known value, and failing if the gap is too large."""
 
 import numpy as np
 from arviz_stats.base import array_stats

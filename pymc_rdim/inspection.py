@@ -66,7 +66,7 @@ def plot_envelope(
     coords: dict[str, Any] | None = None,
     model: pm.Model | None = None,
 ) -> Array:
-    """Plot marginals and pairs of the posterior against the envelope, with undominated draws marked.
+    """Plot marginals and pairs of posterior against envelope, with undominated draws marked.
 
     Parameters
     ----------
@@ -85,7 +85,7 @@ def plot_envelope(
     array of Axes
     """
     if isinstance(envelope, RejectionIndependenceMH):
-        envelope, model = envelope.envelope, envelope.model
+        model, envelope = envelope.model, envelope.envelope
     if not isinstance(envelope, Envelope):
         raise TypeError("Call plot_envelope(idata, step), with the step or its Envelope second.")
     x = envelope.density.sample(

@@ -101,8 +101,9 @@ def sample(
             run.sample(draws, target_ess, progressbar, resumable=checkpoint is not None)
         except BudgetError:
             raise BudgetError(
-                f"max_evaluations={max_evaluations:,} ran out before the first draw. A fit takes a few "
-                "thousand for ten parameters: raise it, and pass checkpoint= to keep what was spent."
+                f"max_evaluations={max_evaluations:,} ran out before the first draw. A fit takes "
+                "a few thousand for ten parameters: raise it, and pass checkpoint= to keep what "
+                "was spent."
             ) from None
     columns, stats = run.values(recorded.wanted), run.statistics()
     shape = stats["lp"].shape

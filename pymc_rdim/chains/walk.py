@@ -12,7 +12,7 @@ STEPS = 2
 def walk(
     problem: Problem, x: Array, height: float, factor: Array, rng: Rng
 ) -> tuple[Array, float, float]:
-    """Take a few steps of varied length; return the state, its log density, and the share accepted."""
+    """Take a few steps; return the state, its log density, and the share accepted."""
     accepted_steps = 0
     for _ in range(STEPS):
         z = np.exp(rng.uniform(-2.5, 0.5)) * (factor @ rng.standard_normal(len(x)))

@@ -58,7 +58,7 @@ class Conditional:
 
     @staticmethod
     def summarise(others: Sequence[Array]) -> Array:
-        """Flatten the others, with each vector's mean and log spread, which hyperparameters follow."""
+        """Flatten the others, adding each vector's mean and log spread for hyperparameters."""
         vectors = [value for value in others if value.size > 3]
         summaries = [[v.mean(), 0.5 * np.log(v.var() + 1e-300)] for v in vectors]
         return np.concatenate([*(value.ravel() for value in others), *summaries], dtype=float)

@@ -27,11 +27,11 @@ class Atoms(dict[int, Array]):
 
     def __init__(self, values: Array) -> None:
         super().__init__({ONE: np.ones(values.shape[1])})
-        self.values = values
+        self.standard = values
 
     def __missing__(self, number: int) -> Array:
         coordinate, kind = divmod(number, KINDS)
-        y = self.values[coordinate]
+        y = self.standard[coordinate]
         if kind == LINEAR:
             result = y
         elif kind == SOFT:
@@ -51,7 +51,7 @@ class Atoms(dict[int, Array]):
 
     def features(self, pairs: Array) -> Array:
         """Return the products of pairs of atoms, with shape (feature, draw)."""
-        result = np.empty((len(pairs), self.values.shape[1]))
+        result = np.empty((len(pairs), self.standard.shape[1]))
         for row, (left, right) in zip(result, pairs.tolist(), strict=True):
             np.multiply(self[left], self[right], out=row)
         return result

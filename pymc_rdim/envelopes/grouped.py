@@ -51,7 +51,7 @@ class Effects:
     shapes: Shapes
 
     def _parts(self, atoms: Atoms) -> tuple[Array, Array, list[tuple[Array, int, int]]]:
-        location = self.location(atoms).reshape(self.effects, -1, atoms.values.shape[1])
+        location = self.location(atoms).reshape(self.effects, -1, atoms.standard.shape[1])
         log_scale = (
             self.log_scale(atoms).clip(-MAX_LOG_SCALE, MAX_LOG_SCALE).reshape(location.shape)
         )
@@ -89,7 +89,7 @@ class Classes:
     logits: Regression
 
     def _probabilities(self, atoms: Atoms) -> Array:
-        logits = self.logits(atoms).reshape(self.levels, -1, atoms.values.shape[1])
+        logits = self.logits(atoms).reshape(self.levels, -1, atoms.standard.shape[1])
         odds = np.exp(logits - logits.max(axis=0)) + 0.01 / logits[..., 0].size
         return odds / odds.sum(axis=0)
 

@@ -23,7 +23,7 @@ def kernel(z: Array, centres: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Surrogate:
-    """A high estimate of the normalised log posterior: a trend, plus bumps in the frame of ``metric``.
+    """A high estimate of the normalised log posterior: a trend, plus Gaussian bumps.
 
     Each column of ``coefficients`` is a fit to resampled data. Where they disagree, the estimate
     is raised, as too much envelope costs only calls.

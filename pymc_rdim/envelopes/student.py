@@ -31,7 +31,7 @@ class StudentT:
         return cls(mean, factor * np.where(np.diag(factor) < 0, -1, 1), float(df)).resolvable()
 
     def resolvable(self) -> "StudentT":
-        """Widen any direction that floating point cannot resolve, where draws would not follow h."""
+        """Widen any direction so thin that rounded draws would not follow h."""
         shortfall = np.maximum(1e-12 * np.abs(self.mean) - np.diag(self.factor), 0)
         return StudentT(self.mean, self.factor + np.diag(shortfall), self.df)
 

@@ -21,7 +21,7 @@ class Table:
     Attributes
     ----------
     configurations, masses
-        Rows of integers, sorted by `row_codes`, and their probabilities. These sum to less than one.
+        Rows of integers, sorted by `row_codes`, and their probabilities, which sum to under one.
     lowest, marginals
         ``marginals[j, k]`` is the probability that coordinate j equals ``lowest[j] + k``.
     """

@@ -1,5 +1,7 @@
 """Looking for mass where the envelope proposes too little, by moves that do not use it."""
 
+from functools import partial
+
 import numpy as np
 
 from pymc_rdim.envelopes.density import Density, Mixture
@@ -41,7 +43,7 @@ def find_suspects(
         walkers.keep(rows)
         pull = lure[rows]
         for _ in range(4):
-            walkers.step(lambda x, height: height, walkers.x if step > 8 and step % 8 else guides)
+            walkers.step(partial(_powered, 1.0), walkers.x if step > 8 and step % 8 else guides)
     floor = np.quantile(pool.height[guide_rows], 0.05) - 6
     x, height = _along_axes(problem, guides, rng)
     suspects.append(x[(height > floor) & (height - density.log_density(x) - log_c > SUSPECT)])
@@ -66,7 +68,7 @@ def anneal(
         gains = np.where(np.isfinite(walkers.height), 0.25 * direction * walkers.height, -np.inf)
         weights, share = flattened(gains, 0.6 * count)
         power += 0.25 * direction * share
-        walkers.advance(weights, lambda x, height, p=power: p * height, problem.sweeps(2, 4))
+        walkers.advance(weights, partial(_powered, power), problem.sweeps(2, 4))
         log_weights = walkers.height - density.log_density(walkers.x) - log_c
         # Far past the envelope's edge there is little mass, and a cover there would be wasted.
         suspects.append(walkers.x[(log_weights > 0) & (log_weights < 3 * CEILING)])
@@ -75,8 +77,12 @@ def anneal(
     return np.unique(np.concatenate(suspects), axis=0)
 
 
+def _powered(power: float, x: Array, height: Array) -> Array:
+    return power * height
+
+
 def _along_axes(problem: Problem, points: Array, rng: Rng) -> tuple[Array, Array]:
-    """Push one coordinate at a time far out. In many dimensions no walk would pick the right one."""
+    """Push one coordinate at a time far out. Among many, no walk would pick the right one."""
     rows = np.arange(problem.affordable(0.002, 8 * problem.size, 32 * problem.size))
     columns, side = rows % problem.size, np.where(rows // problem.size % 2, 1, -1)
     spread = robust_scale(points, np.ones(len(points)))[1]

@@ -63,8 +63,9 @@ def refuse_improper(problem: Problem, x: Array, bulk: StudentT, far: Array) -> N
     if outside.any() or len(rays):
         culprits = outside if outside.any() else np.abs(rays[0]) > 1e-3
         raise ImproperPosteriorError(
-            f"The posterior is improper: its density does not fall as {problem.space.owners(culprits)} "
-            "goes to the end of its range. The data do not pin it down, so give it a proper prior."
+            "The posterior is improper: its density does not fall as "
+            f"{problem.space.owners(culprits)} goes to the end of its range. The data do not pin "
+            "it down, so give it a proper prior."
         )
 
 
@@ -84,7 +85,7 @@ def refuse_uncovered(problem: Problem, density: Density, rng: Rng) -> None:
     for column, side in product(columns, (1, -1)):
         # Further out on a transformed scale, rounding alone leaves the support.
         reach = np.pi if space.is_angle[column] else 20 if logged[column] else np.inf
-        line = np.tile(anchor, (np.sum(distances < reach) + 1, 1))
+        line = np.tile(anchor, (int(np.sum(distances < reach)) + 1, 1))
         line[1:, column] += side * distances[distances < reach]
         log_h = np.fmax(density.log_density(line), -np.inf)
         gaps = np.flatnonzero(np.isneginf(log_h))[:6]
@@ -102,7 +103,8 @@ def _refuse_gaps(problem: Problem, x: Array, level: float, column: int | None) -
             np.ones(problem.size, bool) if column is None else np.arange(problem.size) == column
         )
         raise ModelError(
-            f"The envelope does not cover the support of {problem.space.owners(marked)}: it is zero "
-            f"at {problem.space.describe(positive[0])}, where the posterior is not. The draws "
-            "would be truncated. Use a distribution with wider support, such as a Student-t."
+            f"The envelope does not cover the support of {problem.space.owners(marked)}: it is "
+            f"zero at {problem.space.describe(positive[0])}, where the posterior is not. The "
+            "draws would be truncated. Use a distribution with wider support, such as a "
+            "Student-t."
         )

@@ -190,13 +190,13 @@ def _regressed(conditional: Conditional, seen: Sequence[_Measurement]) -> Condit
 def _sparse_fit(atoms: Atoms, targets: Array, precisions: Array) -> Regression:
     """Regress each target on all inputs linearly, and on curves of the most relevant few."""
     count = targets.shape[1]
-    linear = [(ONE, ONE), *((atom(i, kinds.LINEAR), ONE) for i in range(len(atoms.values)))]
+    linear = [(ONE, ONE), *((atom(i, kinds.LINEAR), ONE) for i in range(len(atoms.standard)))]
     linear_features = atoms.features(np.array(linear))
     columns: dict[tuple[int, int], Array] = {}
     for row, (target, precision) in enumerate(zip(targets, precisions, strict=True)):
         weights = precision / precision.sum()
-        relevant = select(linear_features, target, weights, 1, count, most=4)[1:] - 1
-        relevant = np.union1d(relevant, np.arange(len(atoms.values))[-6:]).tolist()
+        strongest = select(linear_features, target, weights, 1, count, most=4)[1:] - 1
+        relevant = np.union1d(strongest, np.arange(len(atoms.standard))[-6:]).tolist()
         shapes = (kinds.SQUARE, *kinds.BENDS, *kinds.STEPS)
         pairs = linear + [(atom(i, kind), ONE) for i in relevant for kind in shapes]
         gates = [atom(i, kind) for i in relevant for kind in (kinds.LINEAR, *kinds.STEPS[1:4])]

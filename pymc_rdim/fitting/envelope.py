@@ -106,11 +106,13 @@ def assess(problem: Problem, density: Density, log_c: float | None, rng: Rng) ->
         seconds, weights = problem.cost + density.cost, normalise(pool.log_weights)
         return choose_constant(ratios, weights, pool.log_evidence, seconds, DRAW_SECONDS, log_c)
 
-    # The audit asks what h cannot reach at any sensible c, not what a low c leaves to the outer test.
+    # The audit asks what h cannot reach at any sensible c, not what a low c leaves to the outer
+    # test.
     level = max(planned().log_c, pool.log_evidence + 1)
-    suspects = find_suspects(problem, density, level, pool, False, rng) if len(pool.x) > 8 else []
-    if len(suspects):
-        pool.add(cover(np.asarray(suspects), _bulk_of(pool)), count // 2)
+    if len(pool.x) > 8 and len(
+        suspects := find_suspects(problem, density, level, pool, False, rng)
+    ):
+        pool.add(cover(suspects, _bulk_of(pool)), count // 2)
     plan = planned()
     excess = pool.height - pool.log_density(density) - level
     plan = replace(

@@ -17,7 +17,7 @@ MAX_TRANSPORT_SIZE = 130
 
 
 def defended(core: Mixture, bulks: Mixture) -> Mixture:
-    """Add heavy-tailed copies of the bulks, so that h covers the whole space, and a wide transport."""
+    """Add wider, heavy-tailed copies, so that h covers the whole space."""
     tails = [
         (DEFENSIVE_SHARE * weight, bulk.widened(1.5, min(3.0, max(1.0, bulk.df / 2))))
         for weight, bulk in bulks.parts()
@@ -103,4 +103,6 @@ def stack(
                     densities[kept],
                     alive[kept],
                 )
-    return Mixture.of((share, candidates[i]) for share, i in zip(shares, alive, strict=True))
+    return Mixture.of(
+        (share, candidates[i]) for share, i in zip(shares, alive.tolist(), strict=True)
+    )

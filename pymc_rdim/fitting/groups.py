@@ -29,7 +29,7 @@ class Groups:
     collector: "scipy.sparse.csr_array"
 
     def terms(self, shared: Array, effects: Array) -> Array:
-        """Return the terms with shape (row, group + 1), for effects of shape (row, group, effect)."""
+        """Return terms of shape (row, group + 1) for effects of shape (row, group, effect)."""
         assert self.problem.terms is not None
         x = np.empty((len(shared), self.problem.size))
         x[:, self.shared], x[:, self.members.T] = shared, effects

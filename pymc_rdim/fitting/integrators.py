@@ -195,7 +195,7 @@ class NormalMatcher:
 
 
 def _inverse_root(precision: Array) -> Array:
-    """Return lower M with M Mᵀ = precision⁻¹, by Gram-Schmidt, bounded where that is not definite."""
+    """Return lower M with M Mᵀ = precision⁻¹, by Gram-Schmidt, bounded if that is indefinite."""
     size = precision.shape[-1]
     root = np.zeros_like(precision)
     for j in reversed(range(size)):

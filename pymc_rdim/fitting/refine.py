@@ -76,7 +76,7 @@ class Refinement:
         return self.pool.add(density, count)
 
     def screen(self, plan: Plan) -> tuple[Density, Plan, float]:
-        """Return the density, screened if that saves calls, its plan, and its normaliser's error."""
+        """Return the density, screened if that saves calls, its plan and normaliser's error."""
         if is_screenable(self.problem) and plan.trials * plan.autocorrelation_time > 1.45:
             # Only the held-out trials are left to judge a surrogate.
             self.pool.fresh[:] = False
@@ -122,7 +122,8 @@ class Refinement:
             ):
                 audited = self._audit(plan)
                 if self.is_hard and not self.problem.is_costly and self._is_sound(audited, plan):
-                    # The walkers crowd into one weak place, which is now covered: look for the next.
+                    # The walkers crowd into one weak place, which is now covered: look for the
+                    # next.
                     audited = self._audit(audited, wide=True)
                 if self._is_sound(audited, plan):
                     return self._final(audited)

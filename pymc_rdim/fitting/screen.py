@@ -16,7 +16,7 @@ NORMALISING_DRAWS = 60_000
 
 
 def is_screenable(problem: Problem) -> bool:
-    """Say whether calls are costly enough, and the posterior smooth and small enough, for a screen."""
+    """Say whether calls are costly, and the posterior continuous and small enough to regress."""
     return problem.cost >= 2e-3 and problem.size <= 30 and not problem.space.is_integer.any()
 
 

@@ -146,7 +146,7 @@ def _conditional(
     atoms: Atoms, index: int, weights: Array, levels: Array, drivers: int
 ) -> tuple[Regression, Regression, Array]:
     """Regress one coordinate's location and log scale on the earlier ones, robustly."""
-    y, count = atoms.values[index], effective_size(weights)
+    y, count = atoms.standard[index], effective_size(weights)
     location_pairs, scale_pairs = _dictionaries(index, levels, drivers)
     location_features, scale_features = map(atoms.features, (location_pairs, scale_pairs))
     # Among many coordinates, regressing on all would add more noise than it removes.

@@ -128,7 +128,7 @@ def disagreement(stats: Statistics) -> list[str]:
     ):
         return []
     return [
-        f"The chains' log evidences differ by {np.ptp(estimates):.2f}, probably because one chain's "
-        "initvals led to a mode that the others never saw. Give every start to the fit: "
+        f"The chains' log evidences differ by {np.ptp(estimates):.2f}, probably because one "
+        "chain's initvals led to a mode that the others never saw. Give every start to the fit: "
         "RejectionIndependenceMH(envelope=fit_envelope(initvals=[...]))."
     ]

@@ -187,5 +187,6 @@ def _refuse_different_data(runs: Mapping[str, Any]) -> None:
         if values.shape != expected.shape or not np.allclose(values, expected, rtol=2e-7, atol=0):
             raise ValueError(
                 f"Models {first!r} and {name!r} were fitted to different data, so their marginal "
-                "likelihoods cannot be compared. Observe the same values, on the same scale, in both."
+                "likelihoods cannot be compared. Observe the same values, on the same scale, in "
+                "both."
             )

@@ -33,9 +33,8 @@ def _columns(
             )
             if all(wanted):
                 label = f"{name}[{', '.join(map(str, labels))}]" if dims else name
-                columns.append(
-                    (label, array.to_numpy()[(..., *index)].ravel(), trials[name][(..., *index)])
-                )
+                entry: Any = (..., *index)
+                columns.append((label, array.to_numpy()[entry].ravel(), trials[name][entry]))
     if not columns:
         raise ValueError(f"coords={coords} selects nothing from {names}.")
     return columns if var_names and len(columns) <= 2 * MAX_PANELS else columns[:MAX_PANELS]

@@ -14,7 +14,8 @@ MAX_NAN_SHARE = 0.5
 
 _REMEDY = (
     "If the model is differentiable, use NUTS (plain pm.sample()). Otherwise reparameterise it "
-    "(non-centre a hierarchy, tighten vague priors), or, if envelope= or log_c= was given, leave it out."
+    "(non-centre a hierarchy, tighten vague priors), or, if envelope= or log_c= was given, leave "
+    "it out."
 )
 
 
@@ -30,9 +31,9 @@ def fit_problems(unreached_mass: float, search_complete: bool) -> dict[str, str]
     found = {}
     if unreached_mass > MAX_UNREACHED_MASS:
         found["unreached"] = (
-            f"The audit found about {unreached_mass:.1%} of the posterior where the envelope proposes "
-            "too little, so the draws may miss it. The posterior probably has too many non-Gaussian "
-            f"dimensions, or a neck or tail, for this envelope. {_REMEDY}"
+            f"The audit found about {unreached_mass:.1%} of the posterior where the envelope "
+            "proposes too little, so the draws may miss it. The posterior probably has too many "
+            f"non-Gaussian dimensions, or a neck or tail, for this envelope. {_REMEDY}"
         )
     if not search_complete:
         found["modes"] = (
@@ -46,7 +47,7 @@ def fit_problems(unreached_mass: float, search_complete: bool) -> dict[str, str]
 def rejection_problems(stats: Statistics) -> dict[str, str]:
     """Return the problems of a rejection step, by kind."""
     found = fit_problems(
-        np.max(stats["rdim_unreached_mass"]), np.all(stats["rdim_search_complete"])
+        np.max(stats["rdim_unreached_mass"]), bool(np.all(stats["rdim_search_complete"]))
     )
     draws, lengths = stats["rdim_accepted"].shape[1], stays(stats["rdim_accepted"])
     tolerated = max(30, 0.03 * draws)
@@ -57,20 +58,22 @@ def rejection_problems(stats: Statistics) -> dict[str, str]:
     is_whole = np.all(stats["rdim_whole_model"])
     if lengths.max() > tolerated or (is_whole and heaviest > np.log(2 * tolerated)):
         found["heavy"] = (
-            f"The envelope is too thin somewhere: a chain stayed {lengths.max()} draws at one point, "
-            f"and one trial weighed 10^{heaviest / np.log(10):.1f} times what c allows. Its tails are "
-            f"too light, or it misses a mode, so that region is sampled unevenly. {_REMEDY}"
+            f"The envelope is too thin somewhere: a chain stayed {lengths.max()} draws at one "
+            f"point, and one trial weighed 10^{heaviest / np.log(10):.1f} times what c allows. "
+            "Its tails are too light, or it misses a mode, so that region is sampled unevenly. "
+            f"{_REMEDY}"
         )
     elif time > MAX_AUTOCORRELATION_TIME and 100 <= draws < 250 * time:
         found["sticky"] = (
-            f"The outer test rejects so often that about {time:.0f} draws count as one, because the "
-            f"envelope fits poorly or c is low. Take more draws. {_REMEDY}"
+            f"The outer test rejects so often that about {time:.0f} draws count as one, because "
+            f"the envelope fits poorly or c is low. Take more draws. {_REMEDY}"
         )
     trials, nans = stats["rdim_n_trials"].sum(), stats["rdim_n_nan"].sum()
     if trials > 100 and nans > MAX_NAN_SHARE * trials:
         found["nan"] = (
-            f"{nans / trials:.0%} of the trials gave NaN and counted as zero density. A solver may be "
-            "failing where the posterior has mass: mend it, or exclude that region in the prior."
+            f"{nans / trials:.0%} of the trials gave NaN and counted as zero density. A solver "
+            "may be failing where the posterior has mass: mend it, or exclude that region in the "
+            "prior."
         )
     return found
 
@@ -82,6 +85,7 @@ def involutive_problems(stats: Statistics) -> dict[str, str]:
         found["stuck"] = (
             f"A chain accepted {accepted.mean(axis=1).min():.1%} of its involutive moves "
             f"({stats['involutive_irreversible'].mean():.0%} did not reverse, and "
-            f"{stats['involutive_nan'].mean():.0%} gave NaN). Make the moves smaller, or tune for longer."
+            f"{stats['involutive_nan'].mean():.0%} gave NaN). Make the moves smaller, or tune for "
+            "longer."
         )
     return found

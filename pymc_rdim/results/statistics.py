@@ -38,7 +38,7 @@ IMPROPER_PREFIX = "rdim_improper_prior_"
 
 def group(idata: Any, name: str) -> Any:
     """Return a group of ``InferenceData`` or a ``DataTree`` as a dataset, or None."""
-    found = getattr(idata, name, None)
+    found: Any = getattr(idata, name, None)
     return found.to_dataset() if hasattr(found, "to_dataset") else found
 
 

@@ -47,6 +47,13 @@ class _Once(logging.Filter):
 logging.getLogger("pymc.stats.convergence").addFilter(_Once())
 
 
+def scalar_statistics(dtypes: Mapping[str, type]) -> dict[str, Any]:
+    """Declare statistics as PyMC wants them, with the one that carries warnings to its log."""
+    return {name: (dtype, []) for name, dtype in dtypes.items()} | {
+        "warning": (SamplerWarning, None)
+    }
+
+
 class Step(VersionedStep):
     """A step on a `Target`, rebuilt when the data changes and reset for every chain.
 
@@ -73,8 +80,8 @@ class Step(VersionedStep):
         self.rng = np.random.default_rng(deepcopy(rng))
         # With no seed the fit is still repeatable, so that pm.sample's seed alone fixes the draws.
         self._fit_seed = 0 if rng is None else int(self.rng.integers(2**62))
-        self._identity, self._run = uuid.uuid4().hex, None
-        self.tune, self._remaining = True, None
+        self._identity, self._run, self.tune = uuid.uuid4().hex, "", True
+        self._remaining: int | None = None
         self._in_sample = self._started = False
         self._build()
 
@@ -82,8 +89,7 @@ class Step(VersionedStep):
         return Target(self.model, self.vars, self._initial_point, self._compile_kwargs, executor)
 
     def _declare(self, statistics: Mapping[str, type]) -> None:
-        self.stats_dtypes_shapes = {name: (dtype, []) for name, dtype in statistics.items()}
-        self.stats_dtypes_shapes["warning"] = (SamplerWarning, None)
+        self.stats_dtypes_shapes = scalar_statistics(statistics)
         self.stats_dtypes = [{name: kind for name, (kind, _) in self.stats_dtypes_shapes.items()}]
 
     def _build(self) -> None:
@@ -150,7 +156,7 @@ class Step(VersionedStep):
         return point, [stats]
 
     def _review(self) -> None:
-        """Look for problems at the last draw, or every so often if PyMC does not say which that is."""
+        """Look for problems at the last draw, or every so often if PyMC does not tell it."""
         columns = np.array(self._history).reshape(-1, len(self._WATCHED)).T
         self._until_review = max(100, 10 ** int(np.log10(columns.shape[1])))
         self._warn(self._problems(dict(zip(self._WATCHED, columns[:, None], strict=True))))
@@ -192,7 +198,8 @@ class Step(VersionedStep):
         return columns, {name: [0.0] * n_chains for name in self._COLUMNS}
 
     def _make_progressbar_update_functions(self) -> tuple[Callable[[Stats], Stats]]:
-        # PyMC does not say which chain a draw is from, so the averages are over recent draws of all.
+        # PyMC does not say which chain a draw is from, so the averages are over recent draws of
+        # all.
         averages, state = dict.fromkeys(self._COLUMNS, 0.0), {"count": 0, "failing": False}
 
         def update(stats: Stats) -> Stats:

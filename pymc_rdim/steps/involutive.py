@@ -12,7 +12,7 @@ from pymc_rdim.kernels import involutive
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
 from pymc_rdim.results.problems import involutive_problems
-from pymc_rdim.steps.base import Point, Stats, Step
+from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
 from pymc_rdim.target.auxiliary import Auxiliary
 from pymc_rdim.target.fitted import numerics
 from pymc_rdim.target.involution import Involution, Move
@@ -58,9 +58,7 @@ class InvolutiveMH(Step):
 
     name = "involutive_mh"
     default_tune_steps = 1000
-    stats_dtypes_shapes: ClassVar = {
-        name: (kind, []) for name, kind in statistics.INVOLUTIVE.items()
-    }
+    stats_dtypes_shapes = scalar_statistics(statistics.INVOLUTIVE)
     _COLUMNS: ClassVar = {"involutive_accepted": ("Accepted", ".0%")}
     _WATCHED = ("involutive_accepted", "involutive_irreversible", "involutive_nan")
 
@@ -99,8 +97,8 @@ class InvolutiveMH(Step):
         self._others_held = b""
         if not np.isfinite(x := self._target.space.flatten(point)).all():
             raise ModelError(
-                f"The starting value of {self._target.space.owners(~np.isfinite(x))} is not finite. "
-                "Give it an initval inside its support."
+                f"The starting value of {self._target.space.owners(~np.isfinite(x))} is not "
+                "finite. Give it an initval inside its support."
             )
         self._seed()
 
@@ -163,7 +161,7 @@ class InvolutiveMH(Step):
     def _problems(self, stats: statistics.Statistics) -> dict[str, str]:
         if self._height == -inf:
             raise ModelError(
-                f"The chain has found no point of positive density near {self._target.space.describe(self._x)}. "
+                f"The chain found no positive density near {self._target.space.describe(self._x)}. "
                 "Give initvals where the density is positive."
             )
         return involutive_problems(stats)

@@ -17,7 +17,7 @@ from pymc_rdim.fitting.envelope import reveals_mass
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
 from pymc_rdim.results.problems import fit_problems, rejection_problems
-from pymc_rdim.steps.base import Point, Stats, Step
+from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
 from pymc_rdim.target.fitted import Fitted, checked_log_c, fit_target, numerics
 from pymc_rdim.target.graph import calls_user_code
 from pymc_rdim.target.prior_mass import PriorMass, prior_mass
@@ -61,8 +61,8 @@ class RejectionIndependenceMH(Step):
     vars : variable or list of variables, optional
         What the step samples. All free variables by default.
     envelope : Envelope, distribution or dict, optional
-        The density h, used as given: the result of `fit_envelope`; a PyMC ``.dist()`` or frozen SciPy
-        distribution, for a single variable in its own space; or a dict of those by name, where
+        The density h, used as given: the result of `fit_envelope`; a PyMC ``.dist()`` or frozen
+        SciPy distribution, for one variable in its own space; or a dict of those by name, where
         ``"sigma"`` means the variable's own space and ``"sigma_log__"`` the transformed one.
     log_c : float, optional
         The log of c, on the scale of the model's joint density.
@@ -87,9 +87,7 @@ class RejectionIndependenceMH(Step):
     """
 
     name = "rejection_independence_mh"
-    stats_dtypes_shapes: ClassVar = {
-        name: (kind, []) for name, kind in statistics.REJECTION.items()
-    }
+    stats_dtypes_shapes = scalar_statistics(statistics.REJECTION)
     _COLUMNS: ClassVar = {
         "rdim_n_trials": ("Trials/draw", ".1f"),
         "rdim_accepted": ("Accepted", ".0%"),
@@ -160,14 +158,16 @@ class RejectionIndependenceMH(Step):
         target, self._count = self._target, 0
         self._warned.update(self._announced)
         self._queue: Iterator[tuple[Point, Stats]] = iter(())
+        self._last: Stats = {}
         self._ahead = 1
         workers = target.evaluator.workers
         if self._wants_executor and not (workers and workers.is_usable()):
             self._warn(
                 {
                     "executor": (
-                        "PyMC's worker processes cannot use the executor, so each evaluates the model "
-                        "itself. The draws are the same. Pass cores=1 to pm.sample, or use pymc_rdim.sample."
+                        "PyMC's worker processes cannot use the executor, so each evaluates the "
+                        "model itself. The draws are the same. Pass cores=1 to pm.sample, or use "
+                        "pymc_rdim.sample."
                     )
                 }
             )
@@ -201,9 +201,10 @@ class RejectionIndependenceMH(Step):
             self._warn(
                 {
                     "hint": (
-                        "The initvals led to a mode that the search had missed. Chains that start there now "
-                        "sample it, but any that start elsewhere do not. To give several starts to all chains, "
-                        "use RejectionIndependenceMH(envelope=fit_envelope(initvals=[...]))."
+                        "The initvals led to a mode that the search had missed. Chains that "
+                        "start there now sample it, but any that start elsewhere do not. To give "
+                        "several starts to all chains, use "
+                        "RejectionIndependenceMH(envelope=fit_envelope(initvals=[...]))."
                     )
                 }
             )

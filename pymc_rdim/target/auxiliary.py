@@ -39,14 +39,15 @@ class Auxiliary:
         for name, dist in dists.items():
             if not isinstance(dist, Variable) or dist.owner is None or dist in model.basic_RVs:
                 raise TypeError(
-                    f"The auxiliary {name!r} must be an unnamed distribution such as pm.Normal.dist(), "
-                    f"a dict of them, or a function of the state that returns one; got {dist!r}."
+                    f"The auxiliary {name!r} must be an unnamed distribution such as "
+                    "pm.Normal.dist(), a dict of them, or a function of the state that returns "
+                    f"one; got {dist!r}."
                 )
         used = set(ancestors(dists.values()))
         if named := used & set(model.basic_RVs):
             raise ModelError(
-                f"The auxiliary uses the model's {sorted(v.name for v in named)}. Pass a function, and "
-                f"take values from its argument, whose keys are {list(state)}."
+                f"The auxiliary uses the model's {sorted(v.name for v in named)}. Pass a "
+                f"function, and take values from its argument, whose keys are {list(state)}."
             )
         self._inputs = [variable for variable in model.value_vars if variable in used]
         self._target, self._dists = target, list(dists.values())

@@ -4,6 +4,7 @@ Inputs have leading batch axes, of length one where an input is the same for eve
 """
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ def with_one_batch_axis(node: Apply, function: Operation) -> Operation:
             if value.shape[:batch] == (1,) * batch:
                 flat.append(value.reshape(1, *core))
             else:
-                flat.append(np.broadcast_to(value, shape + core).reshape(np.prod(shape), *core))
+                flat.append(np.broadcast_to(value, shape + core).reshape(prod(shape), *core))
         return [result.reshape(shape + result.shape[1:]) for result in function(*flat)]
 
     return adapted

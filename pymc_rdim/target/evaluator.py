@@ -4,7 +4,7 @@ import hashlib
 import multiprocessing
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
@@ -50,7 +50,12 @@ class Evaluator:
         self._bytes = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        left_behind = {"workers": None, "checkpoint": None, "_memory": OrderedDict(), "_bytes": 0}
+        left_behind: dict[str, Any] = {
+            "workers": None,
+            "checkpoint": None,
+            "_memory": OrderedDict(),
+            "_bytes": 0,
+        }
         return self.__dict__ | left_behind | {"_names": dict(enumerate(self._names.values()))}
 
     def new_name(self) -> str:
@@ -122,11 +127,14 @@ class Evaluator:
         return self.checkpoint.get(key) if result is None and self.checkpoint else result
 
     def _memorise(self, key: bytes, result: Row) -> None:
-        size: Callable[[Row], int] = lambda row: 400 + sum(v.nbytes for v in row)  # noqa: E731
         self._memory[key] = result
-        self._bytes += size(result)
+        self._bytes += _footprint(result)
         while self._bytes > MEMORY_BYTES and len(self._memory) > 1:
-            self._bytes -= size(self._memory.popitem(last=False)[1])
+            self._bytes -= _footprint(self._memory.popitem(last=False)[1])
+
+
+def _footprint(result: Row) -> int:
+    return 400 + sum(array.nbytes for array in result)
 
 
 def _free_cores() -> int:

@@ -233,8 +233,8 @@ def _always(condition: Variable) -> bool:
     if not isinstance(bound, Constant):
         return False
     if isinstance(comparison, ps.GE):
-        return isinstance(scalar_op(value), ps.Exp | ps.Sigmoid) and np.all(bound.data <= 0)
-    return isinstance(scalar_op(value), ps.Sigmoid) and np.all(bound.data >= 1)
+        return isinstance(scalar_op(value), ps.Exp | ps.Sigmoid) and bool(np.all(bound.data <= 0))
+    return isinstance(scalar_op(value), ps.Sigmoid) and bool(np.all(bound.data >= 1))
 
 
 def _conjuncts(condition: Variable) -> list[Variable]:

@@ -151,8 +151,9 @@ class Involution:
             # Integer widths come from PyTensor's own promotion, and mean nothing.
             if new.dtype != old.dtype and "float" in new.dtype + old.dtype:
                 raise ModelError(
-                    f"The involution changes the dtype of {name!r} from {old.dtype} to {new.dtype}, at "
-                    f"{self._describe_start()} and everywhere else. Cast it back with .astype({old.dtype!r})."
+                    f"The involution changes the dtype of {name!r} from {old.dtype} to "
+                    f"{new.dtype}, at {self._describe_start()} and everywhere else. Cast it back "
+                    f"with .astype({old.dtype!r})."
                 )
             tensors.append(new.astype(old.dtype))
         return self._prepared(tensors)
@@ -185,8 +186,9 @@ class Involution:
         for name, old, shape in zip(self._names, self._old, shapes, strict=True):
             if shape != old.type.shape:
                 raise ModelError(
-                    f"The involution changes the shape of {name!r} from {old.type.shape} to {shape}, at "
-                    f"{self._describe_start()}. Keep every shape; to change dimension, use an indicator."
+                    f"The involution changes the shape of {name!r} from {old.type.shape} to "
+                    f"{shape}, at {self._describe_start()}. Keep every shape; to change "
+                    "dimension, use an indicator."
                 )
 
     def _derive(self) -> Variable | None:
@@ -228,23 +230,24 @@ class Involution:
 
         if self._derived is not None and np.isneginf(logs[0][~stays]).all() and not stays.all():
             raise ModelError(
-                f"The involution's Jacobian is singular at {at(~stays)}, so the move cannot be undone. "
-                "Return in new_z whatever the new state forgets."
+                f"The involution's Jacobian is singular at {at(~stays)}, so the move cannot be "
+                "undone. Return in new_z whatever the new state forgets."
             )
         if not (reverses & ~stays).any() and not reverses.all():
             returned = np.split(back[(~reverses).argmax()], [spaces[0].size])
             raise ModelError(
                 f"The move is not an involution: from {at(~reverses)}, applying it twice gives "
-                f"{spaces[0].describe(returned[0])}, {spaces[1].describe(returned[1])}. Return the z "
-                "that undoes the move, such as -z."
+                f"{spaces[0].describe(returned[0])}, {spaces[1].describe(returned[1])}. Return "
+                "the z that undoes the move, such as -z."
             )
         if len(logs) == 2:
             tolerance = 100 * np.sqrt(spaces[0].resolution) * (1 + np.abs(logs[0]))
             wrong = reverses & np.isfinite(logs[0]) & ~(np.abs(logs[1] - logs[0]) <= tolerance)
             if wrong.any():
                 raise ModelError(
-                    f"log_jac_det is {logs[1][wrong.argmax()]:.6g} at {at(wrong)}, but differentiating "
-                    f"the involution gives {logs[0][wrong.argmax()]:.6g}. Correct it, or leave it out."
+                    f"log_jac_det is {logs[1][wrong.argmax()]:.6g} at {at(wrong)}, but "
+                    f"differentiating the involution gives {logs[0][wrong.argmax()]:.6g}. Correct "
+                    "it, or leave it out."
                 )
 
 

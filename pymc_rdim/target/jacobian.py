@@ -50,7 +50,7 @@ def log_jacobian(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Var
 
 
 def _dependencies(inputs: Sequence[Variable], outputs: Sequence[Variable], size: int) -> Array:
-    """Return which outputs (rows) may depend on which inputs, read from the graph and not values."""
+    """Return which outputs (rows) may depend on which inputs, from the graph and not values."""
     marks, start = {}, 0
     for variable in inputs:
         count = static_size(variable) or 0
@@ -101,7 +101,7 @@ def _dependencies(inputs: Sequence[Variable], outputs: Sequence[Variable], size:
 
 
 def _by_blocks(pattern: Array, row: Variable, seed: Variable) -> Variable | None:
-    """Use the block-triangular form, if its diagonal blocks are at most 2 × 2 and few passes find them."""
+    """Use the block-triangular form, if its blocks are at most 2 × 2 and take few passes."""
     size = len(pattern)
     column_of = scipy.sparse.csgraph.maximum_bipartite_matching(
         scipy.sparse.csr_array(pattern), perm_type="column"

@@ -126,7 +126,7 @@ class Program:
 
     def run(self, *values: Array) -> list[Array]:
         """Evaluate one block. A result that is the same for all rows has one row."""
-        memory = [*values, *self._initial[len(values) :]]
+        memory: list[Any] = [*values, *self._initial[len(values) :]]
         measuring = not self.width
         for node, function, fetch, results, freed in self._steps:
             memory[results] = function(*fetch(memory))
@@ -177,6 +177,7 @@ class Program:
         size = max(elements // self.width, min(16, MAX_ELEMENTS // self.width), 1)
         size = min(size, 4096)
         blocks = [[*(v[i : i + size] for v in values), *context] for i in range(0, rows, size)]
+        results: Sequence[Sequence[Array]]
         if self.calls or self._compiled:
             results = self._blocks(blocks)
         else:

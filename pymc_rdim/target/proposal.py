@@ -28,7 +28,7 @@ def _unpacked(
 
 
 class Proposal:
-    """Maps flat x and z to one array: x', then log π(x'), the log correction, and whether T reverses.
+    """Maps flat x and z to one array: x', log π(x'), the log correction, and whether T reverses.
 
     Attributes
     ----------
@@ -40,7 +40,8 @@ class Proposal:
         self._target, size = target, target.space.size
         state = [target.symbols[variable] for variable in target.variables]
         stages = [total(terms, tiled=False) for terms in target.staged_terms()]
-        # The user's code, and anything that an integer indexes, must not run where the prior is zero.
+        # The user's code, and anything that an integer indexes, must not run where the prior is
+        # zero.
         is_guarded = target.is_opaque or target.space.is_integer.any()
         first, later = (
             (stages[:-1][:1], stages[:-1][1:] + stages[-1:]) if is_guarded else (stages, [])

@@ -108,7 +108,7 @@ class _Scan:
         self.program = target.program([term if self.elementwise else term.sum()])
 
     def heights(self, values: Array) -> Array:
-        """Return the log prior with each coordinate in turn at values of shape (try, coordinate)."""
+        """Return the log prior with each coordinate in turn at each row of its values."""
         first = self.where.start
         if self.elementwise:
             x = np.tile(self.start, (len(values), 1))

@@ -71,7 +71,8 @@ def resumed(target: Target, path: str | os.PathLike[str], seed: int | None) -> I
         heights = target.log_density(np.reshape(stored["points"], (-1, space.size)))
         if not np.allclose(heights, stored["heights"], rtol=1e4 * space.resolution, atol=1e-9):
             raise checkpoint.refusal(
-                "the log density has changed, so it is from another model or other data (or the likelihood is noisy)"
+                "the log density has changed, so it is from another model or other data (or the "
+                "likelihood is noisy)"
             )
         target.evaluations, target.evaluator.checkpoint = before + len(heights), checkpoint
         try:

@@ -20,7 +20,7 @@ Parts = list[tuple[Array, Variable | None]]
 
 
 def sum_of_squares(residual: Variable) -> Variable | None:
-    """Return ‖A θ‖² as ‖R θ‖², with R from the QR factorisation of A; None if it is not of that form."""
+    """Return ‖A θ‖² as ‖R θ‖², with R from A = QR; None if the residual is not linear."""
     length = static_size(residual)
     parts = _linear(residual, length) if length and residual.dtype == "float64" else None
     if (

@@ -52,7 +52,9 @@ def _rows(term: Variable, rows: slice) -> Variable:
             return value
         if isinstance(value, Constant):
             return pt.constant(value.data[rows])
-        op, inputs = (value.owner.op, value.owner.inputs) if value.owner else (None, [])
+        if value.owner is None:
+            return value[rows]
+        op, inputs = value.owner.op, value.owner.inputs
         if any(static_size(v) is None for v in inputs if hasattr(v.type, "shape")):
             return value[rows]
         if scalar_op(value) is not None:

@@ -157,7 +157,8 @@ class Target:
 
         Discrete priors come first, one at a time, because a category out of range cannot index.
         """
-        discrete, prior, likelihood = [], [], []
+        prior: list[Variable] = []
+        discrete, likelihood = [], []
         for factor, term in self.terms.items():
             if calls_user_code([term]):
                 likelihood.append(term)

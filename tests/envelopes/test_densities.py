@@ -71,7 +71,7 @@ FAMILIES = {
 
 
 def mismatch_in_sigmas(density, rng, distortion=lambda x: x):
-    """Under an equal mixture of p and q, p/(p+q) has mean one half only if both laws are as stated."""
+    """Compare two estimates that agree only if the draws follow the stated density."""
     x = density.sample(rng, 40_000)
     other = fit_student(x, np.ones(len(x)))
     worst = 0.0
