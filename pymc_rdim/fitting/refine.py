@@ -18,7 +18,7 @@ from pymc_rdim.numerics import Rng
 
 _log = logging.getLogger(__name__)
 
-MAX_ROUNDS = 12
+MAX_ROUNDS = 14
 NEARLY_GAUSSIAN = 2.0  # The largest mismatch at which a light audit is enough.
 GUARD_SHARE = 0.02
 TOLERATED_MASS = 3e-4  # The audit passes when no more posterior mass than this is unreached.
@@ -102,14 +102,15 @@ class Refinement:
 
     def run(self) -> Plan:
         """Refine until more rounds would not pay and the audit finds nothing; needs one round."""
-        best, idle = np.inf, 0
+        best, idle, largest = np.inf, 0, 0.0
         for turn in range(MAX_ROUNDS):
             self.problem.announce("refining the envelope")
             plan = self.plan()
             _log.debug("round %d: %s, pool size %.0f", turn, plan, self.pool.size)
             idle = 0 if plan.seconds < 0.85 * best else idle + 1
             best = min(best, plan.seconds)
-            if idle >= 3 and self.pool.size < 30:
+            largest = max(largest, self.pool.size)
+            if idle >= 3 and largest < 30 + self.problem.size:
                 break
             self.is_hard |= turn > self.problem.is_costly and plan.mismatch > NEARLY_GAUSSIAN
             # Trials from a good envelope can judge a refit without new ones.
@@ -130,7 +131,7 @@ class Refinement:
                 if self.problem.is_costly and audited.unreached_mass < 5 * TOLERATED_MASS:
                     self.refit(turn, flexible=False)
                     return self.plan()
-                self.is_hard, is_refitted = True, False
+                self.is_hard, is_refitted, best = True, False, np.inf
             if not is_refitted:
                 self.refit(turn, flexible=self.is_hard or self._is_worth_shaping(plan))
             self.draw(self.density, self.round_size(turn + 1))
