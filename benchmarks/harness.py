@@ -40,8 +40,16 @@ def chosen(names, args):
 def through_pymc(make_step=lambda: None, cores=1, **options):
     def run(seed, draws=1000):
         step = make_step()
+        # A few draws only warm the compile cache, and need no tuning.
+        brief = {"tune": draws} if draws < 100 else {}
         return pm.sample(
-            draws, step=step, chains=4, cores=cores, random_seed=seed, progressbar=False, **options
+            draws,
+            step=step,
+            chains=4,
+            cores=cores,
+            random_seed=seed,
+            progressbar=False,
+            **options | brief,
         )
 
     return run

@@ -7,6 +7,7 @@ import numpy as np
 from pymc_rdim.numerics import Array
 
 UNREACHED = 10.0  # Where π exceeds c·h by this factor, a chain rarely arrives and long stays.
+HEAVY_MASS = 5e-4
 WANTED_TIME = 1.4  # The autocorrelation time that counts as near-independent.
 
 
@@ -15,7 +16,8 @@ class Plan:
     """A constant and what it predicts.
 
     ``seconds`` is the cost of one effective draw. ``mismatch`` is E[π/h] / ∫π under π, the number
-    of trials that are worth one draw in importance sampling.
+    of trials that are worth one draw in importance sampling. ``heavy_mass`` is the posterior mass
+    where a chain would stay for more than a few draws.
     """
 
     log_c: float
@@ -24,6 +26,7 @@ class Plan:
     unreached_mass: float
     seconds: float
     mismatch: float
+    heavy_mass: float
 
 
 def choose_constant(
@@ -34,7 +37,7 @@ def choose_constant(
     fixed_seconds: float,
     log_c: float | None = None,
     most_trials: float | None = None,
-    wary: bool = False,
+    margin: float = 1.0,
 ) -> Plan:
     """Choose c for effective draws per second, then raise it to near-independence if affordable.
 
@@ -50,8 +53,8 @@ def choose_constant(
         Predict for this constant, with no choice.
     most_trials : float, optional
         A limit on trials per draw, in place of one that follows from their cost.
-    wary : bool
-        Pay a little for a higher c even if the sample shows no need.
+    margin : float
+        Pay up to this multiple of the least cost for a higher c, even if the sample shows no need.
     """
     mass, edges = np.histogram(
         (log_ratios - log_evidence).clip(-6, 18), 480, (-6, 18), weights=weights
@@ -76,8 +79,9 @@ def choose_constant(
     seconds[1:][trials[1:] > most_trials] = np.inf
     best = int(np.argmin(seconds))
     # Near-independence is worth a higher price than a margin of safety in the tails is.
-    wishes = [(times <= WANTED_TIME, 4.0), ((inverse < 3 / UNREACHED) @ mass < 5e-4, 1.3)]
-    wishes += [(np.zeros(len(times), bool), 1.15)] * wary
+    heavy = (inverse < 3 / UNREACHED) @ mass
+    wishes = [(times <= WANTED_TIME, 4.0), (heavy < HEAVY_MASS, 1.3)]
+    wishes.append((np.zeros(len(times), bool), margin))
     if trial_seconds >= 1e-2 and times[best] < 2:
         # Few trials have been seen, so the tails are worse than they look; but calls are dear.
         wishes = [(times <= 1.005, 1.1)]
@@ -92,4 +96,5 @@ def choose_constant(
         unreached_mass=float(unreached[best]),
         seconds=float(seconds[best]),
         mismatch=float(mass @ np.minimum(ratios, 100)),
+        heavy_mass=float(heavy[best]),
     )

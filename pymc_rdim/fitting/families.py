@@ -47,14 +47,17 @@ def transports(
     problem: Problem, cells: Mixture, x: Array, weights: Array, variant: int
 ) -> list[Density]:
     """Fit a triangular transport to each cell's share of the points."""
-    fitted: list[Density] = []
+    fitted: list[Triangular] = []
     for shares in responsibilities(cells, x):
         rows = shares > 0.01
         mass = (shares * weights)[rows]
         if mass.sum() > 0.01 and effective_size(mass / mass.sum()) > 6 * problem.size + 20:
             oblique = fit_oblique(problem, x[rows], mass) if variant % 2 else None
             fitted.append(oblique or fit_triangular(problem, x[rows], mass, variant))
-    return fitted
+            if problem.space.is_integer.any():
+                # A rare configuration's conditional is fitted to few points.
+                fitted.append(fitted[-1].widened(1.3))
+    return list(fitted)
 
 
 def mixture_components(x: Array, weights: Array, bulks: Mixture, most: int) -> list[Density]:

@@ -9,7 +9,7 @@ from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.envelopes.student import StudentT
 from pymc_rdim.fitting import families
 from pymc_rdim.fitting.audit import anneal, cover, find_suspects
-from pymc_rdim.fitting.constant import Plan, choose_constant
+from pymc_rdim.fitting.constant import HEAVY_MASS, Plan, choose_constant
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.screen import fit_screen, is_screenable, normalised
@@ -96,8 +96,10 @@ class Refinement:
         log_ratios = (self.pool.height - self.pool.log_density(density))[rows]
         fixed = DRAW_SECONDS * (3 if self.is_hard else 1) + 0.2 * self.problem.cost
         seconds = self.problem.cost + density.cost
+        # Integers have rare configurations, which no sample of this size shows.
+        margin = 1.4 if self.problem.space.is_integer.any() else 1.15 if self.is_hard else 1.0
         return choose_constant(
-            log_ratios, weights, self.pool.log_evidence, seconds, fixed, wary=self.is_hard
+            log_ratios, weights, self.pool.log_evidence, seconds, fixed, margin=margin
         )
 
     def run(self) -> Plan:
@@ -126,7 +128,10 @@ class Refinement:
                     # The walkers crowd into one weak place, which is now covered: look for the
                     # next.
                     audited = self._audit(audited, wide=True)
-                if self._is_sound(audited, plan):
+                is_lumpy = (
+                    audited.heavy_mass > HEAVY_MASS and not self.problem.is_costly and turn < 6
+                )
+                if self._is_sound(audited, plan) and not is_lumpy:
                     return self._final(audited)
                 if self.problem.is_costly and audited.unreached_mass < 5 * TOLERATED_MASS:
                     self.refit(turn, flexible=False)
@@ -171,7 +176,7 @@ class Refinement:
     def refit(self, turn: int, flexible: bool) -> None:
         """Fit to the pool: the bulks alone, or also the ``flexible`` families."""
         problem, pool = self.problem, self.pool
-        most_rows = max(min(2500 + 1000 * turn, 6000), 60 * problem.size)
+        most_rows = max(min(2500 + 1500 * turn, 7000), 60 * problem.size)
         x, weights = pool.training(most_rows)
         earlier = self.bulks
         self.bulks = families.refit_bulks(earlier, x, weights)
@@ -214,7 +219,7 @@ class Refinement:
         problem, pool = self.problem, self.pool
         if wide:
             self.draw(
-                self.density, int(min(0.08 / (problem.cost + 4 * self.density.cost), 40_000)) + 100
+                self.density, int(min(0.12 / (problem.cost + 2 * self.density.cost), 40_000)) + 100
             )
         # Walkers look for weights that are high for any c, not only for a generous one.
         level = min(plan.log_c, pool.log_evidence + np.log(4 * plan.mismatch))

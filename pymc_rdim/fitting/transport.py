@@ -150,14 +150,18 @@ def _conditional(
     location_pairs, scale_pairs = _dictionaries(index, levels, drivers)
     location_features, scale_features = map(atoms.features, (location_pairs, scale_pairs))
     # Among many coordinates, regressing on all would add more noise than it removes.
+    # So would regressing on one that an indicator may have switched off.
     forced = 1 + (index if len(levels) <= DENSE else min(index, drivers))
+    forced = 1 if (levels >= 0).sum() > 2 else forced
     for_location, for_scale = np.arange(forced), np.arange(1)
     log_scale, standard = np.zeros(len(y)), y
     for sweep in range(7):
         precision = weights * np.exp(-2 * log_scale) / (ROBUST_DF + standard**2)
         precision /= precision.sum()
         if sweep in (2, 4):
-            for_location = select(location_features, y, precision, forced, count)
+            for_location = select(
+                location_features, y, precision, forced, min(count, effective_size(precision))
+            )
         location = least_squares(location_features[for_location], y, precision)
         residual = y - location @ location_features[for_location]
         for _ in range(2):

@@ -92,7 +92,10 @@ class Target:
         self.evaluations, self.budget = 0, np.inf
         self.is_whole = len(self.variables) == len(model.value_vars)
         is_part = factors is not None
-        factors = list(factors or model.free_RVs + model.observed_RVs + model.potentials)
+        # PyMC 5's sample_posterior_predictive leaves each observed variable listed twice.
+        factors = list(
+            dict.fromkeys(factors or model.free_RVs + model.observed_RVs + model.potentials)
+        )
         terms = dict(zip(factors, model.logp(factors, sum=False), strict=True))
         _refuse_random(terms)
         self.point = (

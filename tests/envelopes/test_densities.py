@@ -53,7 +53,9 @@ def tabulated(rng):
 
 def screened(rng):
     base = student(rng)
-    surrogate = Surrogate(base.widened(0.7, 9), base, rng.normal(size=(5, 3)), rng.normal(size=5))
+    surrogate = Surrogate(
+        base.widened(0.7, 9), base, rng.normal(size=(5, 3)), rng.normal(size=(5, 2))
+    )
     return normalised(Screened(base, surrogate, -6.0, 1.0, 0.0), rng, 1_000_000)[0]
 
 

@@ -23,7 +23,7 @@ USES_PYMC = ("ordered", "simplex", "lkj", "zero_sum", "circular", "label_switchi
 
 
 @pytest.mark.parametrize(
-    "name", [n if n in USES_PYMC else pytest.param(n, marks=pytest.mark.fit_only) for n in CASES]
+    "name", [n if n in USES_PYMC else pytest.param(n, marks=pytest.mark.pymc6_only) for n in CASES]
 )
 def test_right_and_unflagged(name):
     case = CASES[name](np.random.default_rng(0))
@@ -147,7 +147,7 @@ def test_a_thousand_coupled_dimensions_are_sent_to_nuts():
         RejectionIndependenceMH()
 
 
-@pytest.mark.fit_only
+@pytest.mark.pymc6_only
 def test_an_envelope_that_stays_poor_is_announced_and_cycled_with_a_walk(caplog):
     with pm.Model(), caplog.at_level(logging.WARNING):
         x = pm.Normal("x", 0, 2, shape=70)

@@ -50,6 +50,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.pymc6_only
 @pytest.mark.parametrize(
     ("name", "fault"),
     [

@@ -166,29 +166,38 @@ def test_unblocked_steps_and_an_explicit_model(make):
 
 
 @each_step
-def test_the_progress_bar_shows_the_step(make, capsys):
+def test_the_progress_bar_shows_the_step(make):
     with normal_model()[0]:
         step = make()
         run(step, 50, progressbar=True)
     (update,) = step._make_progressbar_update_functions()
     shown = update(step.step({"x": np.array(0.5)})[1][0])
     assert step._progressbar_config(2)[1].keys() == shown.keys() - {"failing"}
-    assert "Acc" in capsys.readouterr().out
+    assert any("accepted" in name and 0 <= value <= 1 for name, value in shown.items())
 
 
 @each_automatic_step
-def test_statistics_survive_netcdf_and_zarr(make, tmp_path):
+def test_statistics_survive_netcdf(make, tmp_path):
+    with normal_model()[0]:
+        step = make()
+        idata = run(step, 30, tune=5)
+    idata.to_netcdf(tmp_path / "run.nc")
+    with xr.open_dataset(tmp_path / "run.nc", group="sample_stats") as stored:
+        for name in step.stats_dtypes_shapes.keys() - {"warning"}:
+            np.testing.assert_array_equal(stored[name], values(idata, name))
+
+
+@pytest.mark.skipif(pm.__version__ < "6", reason="its ZarrTrace needs Zarr 2, which xarray dropped")
+@each_automatic_step
+def test_statistics_survive_zarr(make):
     from pymc.backends.zarr import ZarrTrace
 
     with normal_model()[0]:
         step = make()
         plain, zarred = run(step, 30, tune=5), run(step, 30, tune=5, trace=ZarrTrace())
     assert str(diagnose(zarred)) == str(diagnose(plain))
-    plain.to_netcdf(tmp_path / "run.nc")
-    with xr.open_dataset(tmp_path / "run.nc", group="sample_stats") as stored:
-        for name in step.stats_dtypes_shapes.keys() - {"warning"}:
-            np.testing.assert_array_equal(stored[name], values(plain, name))
-            np.testing.assert_array_equal(values(zarred, f"sampler_0__{name}"), values(plain, name))
+    for name in step.stats_dtypes_shapes.keys() - {"warning"}:
+        np.testing.assert_array_equal(values(zarred, f"sampler_0__{name}"), values(plain, name))
 
 
 @each_automatic_step

@@ -102,12 +102,7 @@ def compare_with_pymc(model, spreads=(0.5, 2.0)):
         size=(8 * len(spreads), len(start))
     )
     # PyTensor's own stabilising rewrites, with no compiler.
-    mode = pytensor.compile.Mode(
-        "py",
-        pytensor.compile.mode.get_mode("FAST_RUN").provided_optimizer.excluding(
-            "fusion", "inplace", "numba"
-        ),
-    )
+    mode = pytensor.compile.Mode("py", "fast_run").excluding("fusion", "inplace", "numba")
     with model, pytensor.config.change_flags(cxx=""), np.errstate(all="ignore"):
         scalar = model.compile_fn(
             model.logp(), mode=mode, inputs=model.value_vars, on_unused_input="ignore"
