@@ -1,3 +1,6 @@
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import numpy as np
 import pymc as pm
 import pytest
@@ -78,9 +81,6 @@ def test_bad_arguments_are_named(options):
 @pytest.mark.parametrize("mode", ["JAX", "NUMBA"])
 def test_another_back_end_evaluates_the_batches(mode):
     # In a process of its own, because JAX's threads make later forks unsafe.
-    import multiprocessing
-    from concurrent.futures import ProcessPoolExecutor
-
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert mode.lower() in pool.submit(sample_in_mode, mode).result().lower()
 
@@ -91,4 +91,7 @@ def sample_in_mode(mode):
     idata = run(step, model=model)
     assert_mean(values(idata, "x"), 0.8)
     assert_evidence(idata, known)
+    np.testing.assert_allclose(
+        values(run(step, model=model, cores=2, mp_ctx="fork"), "x"), values(idata, "x")
+    )
     return type(step._target._stages[-1]._compiled.maker.linker).__name__

@@ -81,7 +81,8 @@ def choose_constant(
     # Near-independence is worth a higher price than a margin of safety in the tails is.
     heavy = (inverse < 3 / UNREACHED) @ mass
     wishes = [(times <= WANTED_TIME, 4.0), (heavy < HEAVY_MASS, 1.3)]
-    wishes.append((np.zeros(len(times), bool), margin))
+    mismatch = float(mass @ np.minimum(ratios, 100))
+    wishes.append((trials > 25 * mismatch, margin))
     if trial_seconds >= 1e-2 and times[best] < 2:
         # Few trials have been seen, so the tails are worse than they look; but calls are dear.
         wishes = [(times <= 1.005, 1.1)]
@@ -95,6 +96,6 @@ def choose_constant(
         autocorrelation_time=float(times[best]),
         unreached_mass=float(unreached[best]),
         seconds=float(seconds[best]),
-        mismatch=float(mass @ np.minimum(ratios, 100)),
+        mismatch=mismatch,
         heavy_mass=float(heavy[best]),
     )

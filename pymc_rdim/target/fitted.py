@@ -63,7 +63,10 @@ def _progress(target: Target, shown: bool) -> Iterator[Callable[[str], None]]:
     finally:
         timer.cancel()
         timer.join()
+        needs_newline = live.is_started and not live.console.is_terminal
         live.stop()
+        if needs_newline:
+            live.console.line()
 
 
 def checked_log_c(log_c: Any) -> float | None:

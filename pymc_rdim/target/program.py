@@ -1,5 +1,6 @@
 """A vectorised PyTensor graph, linked to NumPy without compiling anything."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -75,10 +76,22 @@ class Program:
         vectorised = _vectorise(outputs, batch, context)
         self._unbatched = [new.ndim == old.ndim for new, old in zip(vectorised, outputs)]  # noqa: B905
         self._link([*batch.values(), *context], vectorised)
-        self._compiled = None
+        self._compiled, self._process = None, os.getpid()
         if compile_kwargs and compile_kwargs.get("mode") is not None and not self.calls:
             options = {**compile_kwargs, "on_unused_input": "ignore"}
             self._compiled = pytensor.function([*batch.values(), *context], vectorised, **options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state | {"_process": os.getpid()}
+
+    @property
+    def _is_compiled(self) -> bool:
+        """Whether to use the compiled graph; JAX would deadlock in a forked process."""
+        if self._compiled is None or not self.width:
+            return False
+        return (
+            os.getpid() == self._process or "JAX" not in type(self._compiled.maker.linker).__name__
+        )
 
     def _link(self, inputs: list[Variable], outputs: list[Variable]) -> None:
         nodes = list(toposort(outputs))
@@ -192,7 +205,7 @@ class Program:
         with np.errstate(all="ignore"):
             for block in blocks:
                 rows = len(block[0])
-                outputs = self._run_compiled(block) if self._compiled and self.width else None
+                outputs = self._run_compiled(block) if self._is_compiled else None
                 results.append(
                     [
                         v if len(v) == rows else np.broadcast_to(v, (rows, *v.shape[1:]))

@@ -30,13 +30,11 @@ def _data_fingerprint(target: Target) -> str:
     ).hexdigest()
 
 
-def _witnesses(target: Target) -> tuple[Array, Array]:
+def _witnesses(target: Target, start: Array, scale: Array) -> tuple[Array, Array]:
     """Return a few ordinary points with positive density, and their log densities."""
-    start = target.space.flatten(target.point)
-    reference, _ = reference_density(target, start)
     rng, found = np.random.default_rng(0), []
     for attempt in range(40):
-        x = start + reference.scale * rng.standard_normal(len(start)) * 0.3 / (1 + attempt)
+        x = start + scale * rng.standard_normal(len(start)) * 0.3 / (1 + attempt)
         (height,) = target.log_density(x[None])
         found += [(x, height)] if np.isfinite(height) else []
         if len(found) == WITNESSES:
@@ -55,9 +53,14 @@ def resumed(target: Target, path: str | os.PathLike[str], seed: int | None) -> I
         "data": _data_fingerprint(target),
         "seed": int(np.random.default_rng().integers(2**62)) if seed is None else seed,
     }
-    if not Path(path).exists():
-        with np.errstate(all="ignore"):
-            header["points"], header["heights"] = (part.tolist() for part in _witnesses(target))
+    with np.errstate(all="ignore"):
+        # Also when resuming, because tasks are named in the order in which they are made.
+        start = space.flatten(target.point)
+        scale = reference_density(target, start)[0].scale
+        if not Path(path).exists():
+            header["points"], header["heights"] = (
+                part.tolist() for part in _witnesses(target, start, scale)
+            )
     with closing(Checkpoint(path, header)) as checkpoint:
         stored = checkpoint.header
         if stored["variables"] != header["variables"]:
