@@ -39,11 +39,11 @@ class Atoms(dict[int, Array]):
         elif kind == SQUARE:
             result = y**2
         elif kind in BENDS:
-            result = np.sqrt((self[atom(coordinate, SOFT)] - KNOTS[kind - BENDS[0]]) ** 2 + 1)
+            # Bends and steps flatten exponentially, as effects do with a log scale's square.
+            shifted = 2 * (y - KNOTS[kind - BENDS[0]])
+            result = np.maximum(shifted, 0) + np.log(1 + np.exp(-np.abs(shifted)))
         elif kind in STEPS:
-            knot = kind - STEPS[0]
-            shifted = self[atom(coordinate, SOFT)] - KNOTS[knot]
-            result = shifted / self[atom(coordinate, BENDS[knot])]
+            result = 1 / (1 + np.exp(np.minimum(2.2 * (KNOTS[kind - STEPS[0]] - y), 700)))
         else:
             result = (y == kind - LEVELS[0]).astype(float)
         self[number] = result

@@ -13,7 +13,7 @@ from pymc_rdim.fitting.checks import refuse_uncovered
 from pymc_rdim.fitting.climb import climb
 from pymc_rdim.fitting.constant import UNREACHED, Plan, choose_constant
 from pymc_rdim.fitting.fit import fit_joint
-from pymc_rdim.fitting.groups import MIN_GROUPS, find_groups
+from pymc_rdim.fitting.groups import find_groups
 from pymc_rdim.fitting.hierarchy import fit_hierarchy
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
@@ -22,6 +22,7 @@ from pymc_rdim.fitting.search import NEGLIGIBLE, Peak, finite_points
 from pymc_rdim.fitting.students import fit_student
 from pymc_rdim.numerics import Array, Rng, flattened, normalise, resample
 
+SMALL_SIZE = 24
 MAX_JOINT_SIZE = 250  # More coordinates than this need groups that are independent.
 POOR_TIME = 3.0  # Past this autocorrelation time, the chain is cycled with a random walk.
 MOST_TRIALS = 2e4  # A constant that needs more trials than this for a draw is refused.
@@ -31,7 +32,9 @@ def fit(problem: Problem, rng: Rng) -> Envelope:
     """Fit an envelope, using the model's hierarchy if it has one."""
     grouped = None
     is_large = problem.size > MAX_JOINT_SIZE
-    if problem.size > MIN_GROUPS + 8 and (is_large or problem.cost < 1e-2):
+    # A small model needs its groups only for the funnel that a prior with unknown parameters makes.
+    has_use = problem.size > SMALL_SIZE or problem.is_nested
+    if is_large or (has_use and problem.cost < 1e-2):
         x, height = finite_points(problem, rng)
         start = x[0] if np.isfinite(height[0]) else x[height.argmax()]
         groups = find_groups(problem, start, rng)
@@ -43,9 +46,9 @@ def fit(problem: Problem, rng: Rng) -> Envelope:
             "differentiable, use NUTS (plain pm.sample()). Otherwise give this step some of the "
             "variables, and leave the rest to other steps."
         )
-    if grouped is None or (not is_large and _is_poor(grouped.plan)):
+    if grouped is None or (not is_large and _rank(grouped.plan)[0] > 0):
         refinement, plan = fit_joint(problem, rng)
-        if grouped is None or plan.seconds < grouped.plan.seconds:
+        if grouped is None or _rank(plan) < _rank(grouped.plan):
             density, plan, error = refinement.screen(plan)
             envelope = _frozen(refinement.problem, density, plan, refinement.pool, refinement)
             return replace(envelope, report=replace(envelope.report, normaliser_mcse=error))
@@ -54,6 +57,12 @@ def fit(problem: Problem, rng: Rng) -> Envelope:
         centre[grouped.density.shared] = grouped.marginal.problem.angle_centre
     problem = replace(problem, angle_centre=centre)
     return _frozen(problem, grouped.density, grouped.plan, grouped.pool, grouped.marginal)
+
+
+def _rank(plan: Plan) -> tuple[float, float]:
+    """Order plans by what they miss, beyond a trace, and then by speed."""
+    is_slow = plan.autocorrelation_time > POOR_TIME
+    return max(plan.unreached_mass - 1e-3, 0) + 1e-3 * is_slow, plan.seconds
 
 
 def _is_poor(plan: Plan) -> bool:

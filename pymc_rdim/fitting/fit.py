@@ -48,9 +48,10 @@ def begin(problem: Problem, rng: Rng) -> Refinement:
     return refinement
 
 
-def fit_joint(problem: Problem, rng: Rng) -> tuple[Refinement, Plan]:
-    """Fit one envelope over all coordinates."""
+def fit_joint(problem: Problem, rng: Rng, wary: bool = False) -> tuple[Refinement, Plan]:
+    """Fit one envelope over all coordinates; if ``wary``, anything but a normal counts as hard."""
     refinement = begin(problem, rng)
+    refinement.is_hard |= wary and refinement.plan().mismatch > 1.3
     plan = refinement.run()
     if refinement.is_hard:
         pool, bulk = refinement.pool, refinement.bulk

@@ -9,7 +9,8 @@ import scipy
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.numerics import Array, Rng
 
-MIN_GROUPS, MAX_EFFECTS, MAX_SHARED, MAX_LEVELS = 16, 4, 40, 32
+MIN_GROUPS, MAX_EFFECTS, MAX_SHARED, MAX_LEVELS = 3, 4, 40, 32
+MIN_CLASSES = 16  # Fewer integers than this are tabulated jointly.
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def _candidates(problem: Problem) -> Iterator[Array]:
         blocks = [np.moveaxis(v, v.shape.index(groups), -1) for v in reals if groups in v.shape]
         yield np.concatenate([block.reshape(-1, groups) for block in blocks])
     for v in variables:
-        if v.size >= MIN_GROUPS and (space.is_integer & reference.boxed)[v].all():
+        if v.size >= MIN_CLASSES and (space.is_integer & reference.boxed)[v].all():
             is_alike = not np.ptp(reference.centre[v]) and not np.ptp(reference.scale[v])
             if is_alike and 1 < 2 * reference.scale[v].max() <= MAX_LEVELS:
                 yield v.reshape(1, -1)

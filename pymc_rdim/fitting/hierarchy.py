@@ -19,7 +19,6 @@ from pymc_rdim.fitting.integrators import Enumerator, NormalMatcher, Regress
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.refine import DRAW_SECONDS, Refinement
-from pymc_rdim.fitting.regression import least_squares
 from pymc_rdim.numerics import Array, Rng, normalise, resample
 
 TRIALS = 1500
@@ -46,6 +45,7 @@ def _marginal_problem(integrator: Enumerator | NormalMatcher) -> Problem:
         ),
         starts=whole.starts[:, shared],
         cost=integrator.evaluations * (whole.cost + 2e-8 * whole.size),
+        call_cost=integrator.evaluations / 3 * (whole.call_cost + 2e-4),
         roughness=integrator.roughness,
         unbounded=whole.unbounded[shared],
         announce=whole.announce,
@@ -53,13 +53,15 @@ def _marginal_problem(integrator: Enumerator | NormalMatcher) -> Problem:
 
 
 def _regressor(pairs: Array, design: Array, weights: Array, region: StudentT | None) -> Regress:
-    features = shared_atoms(design, region).features(pairs)
+    features = shared_atoms(design, region).features(pairs).T
 
     def regress(targets: Array, precision: Array | float) -> Regression:
-        targets = np.nan_to_num(targets.reshape(-1, len(design)))
-        return Regression(
-            pairs, least_squares(features, targets, np.sqrt(weights) * precision, 1e-11)
-        )
+        # Precisions in a neck span too many orders for the normal equations.
+        root = np.sqrt(weights * precision)[:, None]
+        scaled, targets = features * root, np.nan_to_num(targets.reshape(-1, len(design))).T * root
+        norms = np.linalg.norm(scaled, axis=0) + 1e-150
+        solver = np.linalg.pinv(scaled / norms, rcond=1e-10)
+        return Regression(pairs, (solver @ targets).T / norms)
 
     return regress
 
@@ -70,32 +72,33 @@ def _given_shared(
     """Describe the groups near each mode of φ; also return the mass where that fails."""
     groups, pool, pairs = integrator.groups, marginal.pool, _pairs(marginal.problem.space)
     regions = tuple(t for w, t in marginal.bulks.parts() if w > 1e-3 and isinstance(t, StudentT))
-    labels, conditionals, designs = nearest(regions, pool.x), [], []
+    # The regressions must hold well into the tails of φ.
+    width = 1 + 3 / marginal.problem.size
+    wide = Mixture.of((1.0, region.widened(width, 3.0)) for region in regions)
+    marginal.draw(wide, marginal.problem.affordable(0.03, 300, 3000))
+    labels, conditionals = nearest(regions, pool.x), []
     for label, region in enumerate(regions):
-        rows, weights = _design(pool, labels == label, len(pairs), rng)
-        design = pool.x[rows]
-        centre = (
-            design[pool.height[rows].argmax()]
-            if marginal.problem.space.is_integer.any()
-            else region.mean
-        )
-        conditional = integrator.conditional(
-            design, centre, _regressor(pairs, design, weights, region), rng
-        )
+        rows = _design(pool, (labels == label) & ~pool.held_out, 200 + 5 * len(pairs), rng)
+        design, height = pool.x[rows], pool.height[rows]
+        centre = design[height.argmax()] if marginal.problem.space.is_integer.any() else region.mean
+        regress = _regressor(pairs, design, np.exp((height - height.max()) / 3), region)
+        conditional = integrator.conditional(design, centre, regress, rng)
         if conditional is None:
             return None
         conditionals.append(conditional)
-        designs.append((rows, weights))
     density = Grouped(groups.shared, groups.members, marginal.density, regions, tuple(conditionals))
-    # Where the regressions fail, trials all get low weights and would raise no alarm.
-    rows, weights = map(np.concatenate, zip(*designs, strict=True))
-    # The best of three, as any one trial may come from the defensive tails.
+    # Where the regressions fail, trials all get low weights and would raise no alarm. So compare
+    # them
+    # with the integral, taking the best of three, as any one may come from the defensive tails.
+    rows = np.flatnonzero(pool.held_out)[-marginal.problem.affordable(0.1, 400, 3000) :]
+    weights = normalise(pool.log_weights[rows])
     trials = (density.complete(rng, pool.x[rows]) for _ in range(3))
     ratios = [groups.problem.log_density(x) - density.log_conditional(x) for x in trials]
     deficit = np.max(ratios, axis=0) - pool.height[rows]
-    middle = np.median(deficit[resample(weights, 200, rng)])
-    missed = ~(deficit > middle - 4 - 8 * np.median(np.abs(deficit - middle)))
-    return _corrected(groups.problem, density, marginal, rng), weights[missed].sum() / weights.sum()
+    typical = deficit[resample(weights, 200, rng)]
+    spread = np.median(np.abs(typical - np.median(typical)))
+    missed = ~(deficit > np.median(typical) - 3 - 6 * spread)
+    return _corrected(groups.problem, density, marginal, rng), float(weights @ missed)
 
 
 def fit_hierarchy(groups: Groups, start: Array, rng: Rng) -> HierarchyFit | None:
@@ -104,7 +107,7 @@ def fit_hierarchy(groups: Groups, start: Array, rng: Rng) -> HierarchyFit | None
     is_discrete = problem.space.is_integer[groups.members].any()
     integrator = Enumerator(groups) if is_discrete else NormalMatcher(groups, start)
     if len(groups.shared):
-        refinement, plan = fit_joint(_marginal_problem(integrator), rng)
+        refinement, plan = fit_joint(_marginal_problem(integrator), rng, wary=True)
         fitted = _given_shared(integrator, refinement, rng)
         if fitted is None:
             return None
@@ -117,7 +120,7 @@ def fit_hierarchy(groups: Groups, start: Array, rng: Rng) -> HierarchyFit | None
             return None
         density = Grouped(groups.shared, groups.members, None, (), (conditional,))
     pool = Pool(problem, rng)
-    if not pool.add(density, TRIALS):
+    if not pool.add(density, int(np.clip(0.03 / (problem.cost + density.cost), TRIALS, 20_000))):
         return None
     plan = choose_constant(
         pool.height - pool.log_density(density),
@@ -125,6 +128,7 @@ def fit_hierarchy(groups: Groups, start: Array, rng: Rng) -> HierarchyFit | None
         pool.log_evidence,
         problem.cost + 2 * density.cost,
         5 * DRAW_SECONDS,
+        margin=1.05,
     )
     plan = replace(plan, unreached_mass=max(plan.unreached_mass, unreached))
     return HierarchyFit(density, plan, pool, refinement)
@@ -144,17 +148,13 @@ def _pairs(space: Space) -> Array:
     return np.array(pairs)
 
 
-def _design(pool: Pool, inside: Array, features: int, rng: Rng) -> tuple[Array, Array]:
-    """Pick trials of φ in a region that reach well into its tails, with their posterior weights."""
-    weights = normalise(pool.log_weights) * inside
-    # Far points have small densities but may have ordinary weights, so favour them by height.
-    reach = np.exp(-0.5 * np.maximum(pool.height - pool.height[inside].max(), -16))
-    chance = np.sqrt(weights) * reach * (weights > 1e-4 * weights.mean())
-    chance = np.maximum(
-        (150 + 4 * features) * chance / chance.sum(), (100 + 2 * features) * weights / weights.sum()
-    )
-    rows = np.flatnonzero(rng.random(len(weights)) < chance)
-    return rows, weights[rows] / np.minimum(1, chance[rows])
+def _design(pool: Pool, inside: Array, count: int, rng: Rng) -> Array:
+    """Pick trials of φ in a region, spread evenly over the heights that can matter."""
+    drop = pool.height[inside].max() - pool.height
+    rows = np.flatnonzero(inside & (drop < 11 + pool.x.shape[1]))
+    levels = drop[rows].astype(int)
+    chance = 1 / np.sqrt(np.bincount(levels)[levels])
+    return rng.choice(rows, min(count, len(rows)), replace=False, p=chance / chance.sum())
 
 
 def _corrected(problem: Problem, density: Grouped, marginal: Refinement, rng: Rng) -> Grouped:

@@ -70,12 +70,11 @@ class Enumerator:
 class NormalMatcher:
     """Matches a normal to every continuous group by Newton's method, for many φ at once."""
 
-    # Where Newton's method stops depends on where it started.
-    roughness = 0.02
-
     def __init__(self, groups: Groups, start: Array) -> None:
         self.groups, members = groups, groups.members.T
         self._effects = members.shape[1]
+        # Where Newton's method stops depends on where it started.
+        self.roughness = min(0.02, 2e-4 * len(members))
         self.evaluations = 12 * self._effects
         # Newton's method starts from the solution at the best φ so far.
         self._best, self._centre = -np.inf, start[members]

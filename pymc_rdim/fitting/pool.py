@@ -8,7 +8,7 @@ from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.numerics import Array, Rng, effective_size, flattened, log_sum_exp, normalise
 
-WINDOW = 6
+WINDOW = 8
 
 
 def _finite(log_weights: Array) -> Array:

@@ -28,6 +28,8 @@ class Problem:
         Seconds for a point and for a batch, judged from the graph. They set what is affordable.
     unbounded : array of bool
         Coordinates whose prior may be improper, and gives no scale.
+    is_nested : bool
+        Whether some vector's prior depends on another variable.
     roughness : float
         How far the log density may be from a smooth function, beyond rounding.
     prior_draws : array, optional
@@ -50,6 +52,7 @@ class Problem:
     unbounded: Array
     call_cost: float = 1e-4
     roughness: float = 0.0
+    is_nested: bool = False
     prior_draws: Array | None = None
     gradient: Callable[[Array], Array | None] = lambda x: None
     terms: Callable[[Array], Array] | None = None

@@ -125,7 +125,7 @@ def _dictionaries(index: int, levels: Array, drivers: int) -> tuple[Array, Array
     def switches(i: int) -> list[int]:
         if levels[i] >= 0:
             return curves(i)[1:]
-        return [atom(i, kind) for kind in (kinds.SOFT, *kinds.STEPS)]
+        return [atom(i, kind) for kind in (*kinds.STEPS, kinds.SOFT)]
 
     leading = range(min(index, drivers))
     recent = 24 if len(levels) <= DENSE else 2

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from pytensor.graph.traversal import ancestors
 
 from pymc_rdim.errors import ModelError
 from pymc_rdim.fitting.checks import refuse_noise
@@ -41,10 +42,20 @@ def as_problem(
         call_cost=target.call_cost,
         unbounded=unbounded,
         prior_draws=draws,
+        is_nested=_is_nested(target),
         gradient=target.gradient,
         terms=target.elementwise,
         announce=announce,
     )
+
+
+def _is_nested(target: Target) -> bool:
+    symbols = {target.symbols[variable] for variable in target.variables}
+    for variable, shape in zip(target.variables, target.space.shapes, strict=True):
+        term = target.terms.get(target.model.values_to_rvs[variable])
+        if shape and term is not None and len(symbols & set(ancestors([term]))) > 1:
+            return True
+    return False
 
 
 def hints_from(target: Target, initvals: Any) -> list[Array]:
