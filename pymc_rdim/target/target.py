@@ -231,6 +231,10 @@ class Target:
                 self.evaluations += len(rows)
             part = self.evaluate(stage, values)
             result[rows] += part
+            # Far out, a Potential that cancels the prior leaves nothing but rounding error.
+            rounding = self.space.resolution * part
+            if (rounding > 0.01).any():
+                result[rows[np.abs(result[rows]) < 100 * rounding * (rounding > 0.01)]] = np.nan
             alive = part > -np.inf
             if not alive.all():
                 rows, values = rows[alive], [value[alive] for value in values]

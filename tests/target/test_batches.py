@@ -292,6 +292,15 @@ def test_an_out_of_range_category_never_indexes():
     np.testing.assert_allclose(heights, [np.log(0.5 * 0.8 * 2), -np.inf, -np.inf, -np.inf])
 
 
+def test_rounding_error_is_not_taken_for_density():
+    with pm.Model() as model:
+        x = pm.Normal("x")
+        pm.Potential("swap", pm.logp(pm.Cauchy.dist(0, 1), x) - pm.logp(pm.Normal.dist(), x))
+    near, far = Target(model, model.value_vars).log_density(np.array([[3.0], [1e30]]))
+    assert near == pytest.approx(-np.log(10 * np.pi))
+    assert not far > -100
+
+
 def test_check_bounds_is_read_from_the_model():
     with pm.Model(check_bounds=False) as model:
         pm.Normal("y", 0, pm.Normal("s", 1), observed=1.0)
