@@ -72,7 +72,8 @@ def resumed(target: Target, path: str | os.PathLike[str], seed: int | None) -> I
         if seed is not None and stored["seed"] != seed:
             raise checkpoint.refusal("it is from a run with another random_seed")
         heights = target.log_density(np.reshape(stored["points"], (-1, space.size)))
-        if not np.allclose(heights, stored["heights"], rtol=1e4 * space.resolution, atol=1e-9):
+        # PyMC 5 works out constants such as log(3) in single precision, and PyMC 6 in double.
+        if not np.allclose(heights, stored["heights"], rtol=1e4 * space.resolution, atol=1e-5):
             raise checkpoint.refusal(
                 "the log density has changed, so it is from another model or other data (or the "
                 "likelihood is noisy)"
