@@ -74,10 +74,11 @@ def _cholesky(op: Any, a: Array) -> Array:
     try:
         return np.linalg.cholesky(a, upper=not op.lower)
     except np.linalg.LinAlgError:
-        # PyTensor gives NaN for a matrix that is not positive definite; halving finds it.
-        if len(a) == 1:
-            return np.full(a.shape, np.nan, a.dtype)
-        return np.concatenate([_cholesky(op, half) for half in np.array_split(a, 2)])
+        # PyTensor gives NaN for a matrix that is not positive definite; NumPy does not say which.
+        potrf = scipy.linalg.get_lapack_funcs("potrf", (a,))
+        factors, failed = map(np.array, zip(*(potrf(m, lower=op.lower) for m in a), strict=True))
+        factors[failed != 0] = np.nan
+        return factors
 
 
 def _substitute(a: Array, b: Array, lower: bool, unit: bool = False) -> Array:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pymc as pm
 from pymc.distributions.transforms import Ordered, _default_transform
+from pymc.logprob.transforms import LogTransform
+from pymc.pytensorf import find_rng_nodes
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
 
@@ -45,7 +47,9 @@ def prior_mass(target: Target) -> PriorMass:
         dist = distribution_of(rv)
         steps = [t for t in getattr(transform, "transform_list", [transform]) if t is not None]
         added = [t for t in steps if not _is_default(t, rv)]
-        if family(target, variable).startswith(UNNORMALISED) or is_handwritten(target, variable):
+        if not added and (log_mass := _of_lkj_cholesky(dist)) is not None:
+            known[rv] = log_mass
+        elif family(target, variable).startswith(UNNORMALISED) or is_handwritten(target, variable):
             unknown.append(rv)
         elif len(added) == 1 and _orders_exchangeable(added[0], dist):
             *batch, length = target.point[variable.name].shape
@@ -74,6 +78,28 @@ def _is_default(transform: Any, rv: Variable) -> bool:
     # Two interval transforms are the same if the same code finds their bounds.
     codes = [getattr(getattr(t, "args_fn", None), "__code__", None) for t in (transform, default)]
     return type(transform) is type(default) and codes[0] == codes[1]
+
+
+def _of_lkj_cholesky(dist: Variable) -> float | None:
+    """Compare PyMC's density at the identity with that of Lewandowski and others (2009)."""
+    if not type(dist.owner.op).__name__.startswith("_LKJCholeskyCov"):
+        return None
+    *parameters, scales = dist.owner.op.dist_params(dist.owner)
+    transform = _default_transform(scales.owner.op, scales)
+    if not isinstance(transform, LogTransform) or isinstance(scales.owner.op, pm.HalfFlat.rv_type):
+        return None
+    if find_rng_nodes(parameters):
+        return None
+    n, eta = (value.data.item() for value in prepare(parameters, {}))
+    unit = pm.LKJCholeskyCov.dist(
+        n=n, eta=eta, sd_dist=pm.Exponential.dist(1.0), compute_corr=False
+    )
+    (at_identity,) = prepare([pm.logp(unit, np.eye(n)[np.tril_indices(n)])], {})
+    log_volume = sum(
+        k / 2 * np.log(np.pi) + lgamma(eta + (n - 1 - k) / 2) - lgamma(eta + (n - 1) / 2)
+        for k in range(1, n)
+    )
+    return float(at_identity.data + n + log_volume)
 
 
 def _orders_exchangeable(transform: Any, dist: Variable) -> bool:

@@ -59,6 +59,12 @@ PRIORS = {
     ),
     "lkj": lambda: pm.LKJCorr("x", n=3, eta=2),
     "lkj cholesky": lambda: pm.LKJCholeskyCov("x", n=3, eta=2, sd_dist=pm.LogNormal.dist()),
+    "lkj cholesky, uniform": lambda: pm.LKJCholeskyCov(
+        "x", n=4, eta=1, sd_dist=pm.Gamma.dist(9, 3)
+    ),
+    "lkj cholesky, cut scales": lambda: pm.LKJCholeskyCov(
+        "x", n=2, eta=3, sd_dist=pm.Normal.dist(1)
+    ),
     "handwritten": lambda: pm.CustomDist("x", logp=lambda x: 3 - x**2),
     "truncated": lambda: pm.Truncated("x", pm.Normal.dist(), lower=1),
 }
