@@ -4,9 +4,10 @@ import logging
 import numbers
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -147,10 +148,8 @@ class _Run:
         try:
             with Progress(*columns, console=Console(stderr=True), disable=not progressbar) as bar:
                 task = bar.add_task("Sampling", total=wanted * count)
-                for chain in self._chains:
-                    chain.run(burn_in(self._fitted.envelope))
                 while self._length < wanted:
-                    self._extend(wanted - self._length)
+                    self._extend(wanted - self._length, partial(bar.advance, task))
                     if target_ess is not None and self._length == wanted:
                         wanted = self._needed_for(target_ess)
                     bar.update(task, completed=self._length * count, total=wanted * count)
@@ -161,7 +160,7 @@ class _Run:
             cause = "max_evaluations ran out" if isinstance(stop, BudgetError) else "Interrupted"
             _log.warning("%s after %d of %d draws in each chain.", cause, self._length, wanted)
 
-    def _extend(self, missing: int) -> None:
+    def _extend(self, missing: int, advance: Callable[[int], None]) -> None:
         problem, target = self._fitted.problem, self._fitted.target
         trials = self._fitted.envelope.report.trials_per_draw
         most = (
@@ -170,9 +169,14 @@ class _Run:
             else problem.affordable(0.25 / trials, 50, 2**20 / problem.size)
         )
         affordable = (target.budget - target.evaluations) / (2 * trials * len(self._chains))
-        count = int(max(1, min(missing, most, affordable)))
-        later = int(max(0, min(missing, affordable) - count))
-        batches = [chain.run(count, later) for chain in self._chains]
+        # Burn-in goes with the first batch, as workers would idle through one of its own.
+        burn = 0 if self._length else burn_in(self._fitted.envelope)
+        count = int(max(1, min(missing, most, affordable - burn)))
+        later = int(max(0, min(missing, affordable - burn) - count))
+        batches = []
+        for chain in self._chains:
+            batches.append({name: v[burn:] for name, v in chain.run(burn + count, later).items()})
+            advance(count)
         self._values.append([self._recorded(batch.pop("x")) for batch in batches])
         self._statistics.append(batches)
         self._length += count

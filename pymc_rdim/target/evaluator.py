@@ -15,7 +15,7 @@ from pymc_rdim.target.checkpoint import Checkpoint
 from pymc_rdim.target.workers import CallFailed, Row, Task, Workers, run_chunk
 
 MEMORY_BYTES = 2**28  # Results of the user's code are forgotten, oldest first, past this.
-THREADED_SECONDS = 0.004  # Shorter batches do not repay starting threads.
+THREADED_SECONDS = 0.004  # Shorter batches do not repay starting threads, or a trip to a worker.
 
 
 def digest(name: str, arrays: Sequence[Array]) -> bytes:
@@ -67,11 +67,15 @@ class Evaluator:
         key = op, tuple(constants), digest("", list(constants.values()))
         return self._names.setdefault(key, f"task {len(self._names)}")
 
-    def map_blocks(self, name: str, task: Task, blocks: Sequence[Row], seconds: float) -> list[Row]:
-        """Evaluate blocks of a graph that is all PyTensor, in threads if the work is long."""
-        if self.workers or self.checkpoint:
-            return self._map(name, task, blocks, chunk=1, memorise=False)
-        threads = min(len(blocks), _free_cores()) if seconds > THREADED_SECONDS else 1
+    def map_blocks(
+        self, name: str, task: Task, blocks: Sequence[Row], seconds: float, holds_gil: bool
+    ) -> list[Row]:
+        """Evaluate blocks of a graph that is all PyTensor, sharing them out if the work is long."""
+        is_long = seconds > THREADED_SECONDS
+        workers = self.workers if is_long else None
+        if workers or self.checkpoint:
+            return self._map(name, task, blocks, 1, workers, memorise=False)
+        threads = min(len(blocks), _free_cores()) if is_long and not holds_gil else 1
         if threads == 1:
             return list(task(blocks))
         with ThreadPoolExecutor(threads) as pool:
@@ -80,7 +84,7 @@ class Evaluator:
     def map_calls(self, name: str, task: Task, rows: Sequence[Row], vectorized: bool) -> list[Row]:
         """Call the user's code for every row that has not been seen."""
         chunk = (32 if self.workers else len(rows)) if vectorized else None
-        return self._map(name, task, rows, chunk, memorise=True)
+        return self._map(name, task, rows, chunk, self.workers, memorise=True)
 
     def remember(self, name: str, row: Row, result: Row) -> bool:
         """Take note of a result that was found elsewhere; say whether it was news."""
@@ -90,13 +94,19 @@ class Evaluator:
         return is_news
 
     def _map(
-        self, name: str, task: Task, rows: Sequence[Row], chunk: int | None, memorise: bool
+        self,
+        name: str,
+        task: Task,
+        rows: Sequence[Row],
+        chunk: int | None,
+        workers: Workers | None,
+        memorise: bool,
     ) -> list[Row]:
         keys = [digest(name, row) for row in rows]
         found = {} if self.forgetful else {key: self._recall(key) for key in keys}
         missing = list({key: i for i, key in enumerate(keys) if found.get(key) is None}.values())
         try:
-            for position, result in self._run(name, task, [rows[i] for i in missing], chunk):
+            for position, result in _run(name, task, [rows[i] for i in missing], chunk, workers):
                 key = keys[missing[position]]
                 found[key] = result
                 if memorise and not self.forgetful:
@@ -113,15 +123,6 @@ class Evaluator:
                 self.checkpoint.commit()
         return [found[key] for key in keys]  # type: ignore[misc]
 
-    def _run(
-        self, name: str, task: Task, rows: Sequence[Row], chunk: int | None
-    ) -> Iterator[tuple[int, Row]]:
-        if self.workers and self.workers.is_usable():
-            yield from self.workers.map(name, task, rows, chunk)
-            return
-        for start in range(0, len(rows), chunk or 1):
-            yield from enumerate(run_chunk(task, rows, start, chunk or 1), start)
-
     def _recall(self, key: bytes) -> Row | None:
         result = self._memory.get(key)
         return self.checkpoint.get(key) if result is None and self.checkpoint else result
@@ -131,6 +132,16 @@ class Evaluator:
         self._bytes += _footprint(result)
         while self._bytes > MEMORY_BYTES and len(self._memory) > 1:
             self._bytes -= _footprint(self._memory.popitem(last=False)[1])
+
+
+def _run(
+    name: str, task: Task, rows: Sequence[Row], chunk: int | None, workers: Workers | None
+) -> Iterator[tuple[int, Row]]:
+    if workers and workers.is_usable():
+        yield from workers.map(name, task, rows, chunk)
+        return
+    for start in range(0, len(rows), chunk or 1):
+        yield from enumerate(run_chunk(task, rows, start, chunk or 1), start)
 
 
 def _footprint(result: Row) -> int:

@@ -194,8 +194,9 @@ class Program:
         if self.calls or self._compiled:
             results = self._blocks(blocks)
         else:
-            seconds = 0.0 if self.looped else 1e-9 * self.cost * rows
-            results = self._evaluator.map_blocks(self._name, self._blocks, blocks, seconds)
+            results = self._evaluator.map_blocks(
+                self._name, self._blocks, blocks, 1e-9 * self.cost * rows, bool(self.looped)
+            )
         if len(results) == 1:
             return list(results[0])
         return [np.concatenate(column) for column in zip(*results, strict=True)]

@@ -21,7 +21,8 @@ from pymc_rdim.numerics import Array
 Row = Sequence[Array]
 Task = Callable[[Sequence[Row]], Sequence[Row]]
 
-CHUNK_SECONDS = 0.02  # Quick calls travel together, up to about this much work.
+# Calls travel together, as a task costs a scheduler such as Dask's some milliseconds.
+SHORTEST_CHUNK_SECONDS, LONGEST_CHUNK_SECONDS = 0.02, 0.2
 
 _installed: OrderedDict[str, Task] = OrderedDict()
 _installing = threading.Lock()
@@ -80,6 +81,18 @@ def _timed(task: Task, rows: Sequence[Row], together: bool) -> tuple[list[Row], 
     return results, (time.perf_counter() - began) / len(rows)
 
 
+def _chunks(count: int, size: int | None, seconds: float, workers: int) -> dict[int, int]:
+    """Return each chunk's stop by its start. They shrink, so that the workers end together."""
+    rate = 1 / max(seconds, 1e-6)
+    least = max(1, min(SHORTEST_CHUNK_SECONDS * rate, count / 32))
+    stops, start = {}, 0
+    while start < count:
+        guided = max(least, min(LONGEST_CHUNK_SECONDS * rate, (count - start) / (1.5 * workers)))
+        stops[start] = min(count, start + (size or round(guided)))
+        start = stops[start]
+    return stops
+
+
 class Workers:
     """Maps tasks over an executor.
 
@@ -108,26 +121,24 @@ class Workers:
         self, name: str, task: Task, rows: Sequence[Row], chunk: int | None
     ) -> Iterator[tuple[int, Row]]:
         """Yield ``(index, result)`` as rows finish. Without ``chunk``, rows are independent."""
-        quick = int(CHUNK_SECONDS / max(self._seconds.get(name, 1.0), 1e-6))
-        size = chunk or max(1, min(quick, len(rows) // 32))
+        # Other executors do not tell their size, and their tasks are cheap.
+        workers = sum(self._client.nthreads().values()) if self._client else 256
+        stops = _chunks(len(rows), chunk, self._seconds.get(name, 1.0), max(workers, 1))
         done: SimpleQueue[Future[Any]] = SimpleQueue()
         pending: dict[Future[Any], tuple[int, int]] = {}
         # Chunks that met a worker without the task wait while one of them delivers it.
         waiting: list[int] = []
         courier, deliveries = None, 0
 
-        def submit(start: int, payload: Any = None) -> None:
-            arguments = rows[start : start + size], chunk is not None
-            if isinstance(self._executor, ThreadPoolExecutor):
-                future = self._executor.submit(_timed, task, *arguments)
-            else:
-                future = self._executor.submit(_work, self._path(name, task), payload, *arguments)
-            pending[future] = start, deliveries
-            future.add_done_callback(done.put)
+        def submit(starts: list[int], payload: Any = None) -> None:
+            chunks = [rows[start : stops[start]] for start in starts]
+            futures = self._submit(name, task, payload, chunks, chunk is not None)
+            for start, future in zip(starts, futures, strict=True):
+                pending[future] = start, deliveries
+                future.add_done_callback(done.put)
 
         try:
-            for start in range(0, len(rows), size):
-                submit(start)
+            submit(list(stops))
             while pending:
                 future = done.get()
                 start, delivered_before = pending.pop(future)
@@ -137,15 +148,15 @@ class Workers:
                     failure.rows = [start + row for row in failure.rows]
                     raise
                 if outcome is None and delivered_before < deliveries:
-                    submit(start)
+                    submit([start])
                 elif outcome is None and courier is None:
-                    submit(courier := start, self._payload(name))
+                    submit([courier := start], self._payload(name))
                 elif outcome is None:
                     waiting.append(start)
                 elif start == courier:
                     courier, deliveries = None, deliveries + 1
-                    while waiting:
-                        submit(waiting.pop())
+                    submit(waiting)
+                    waiting.clear()
                 if outcome is None:
                     continue
                 self._seconds[name] = 0.8 * self._seconds.get(name, outcome[1]) + 0.2 * outcome[1]
@@ -157,6 +168,21 @@ class Workers:
         finally:
             for future in pending:
                 future.cancel()
+
+    def _submit(
+        self, name: str, task: Task, payload: Any, chunks: list[Sequence[Row]], together: bool
+    ) -> list[Future[Any]]:
+        executor: Any = self._executor
+        if isinstance(executor, ThreadPoolExecutor):
+            return [executor.submit(_timed, task, rows, together) for rows in chunks]
+        path = self._path(name, task)
+        if self._client is None:
+            return [executor.submit(_work, path, payload, rows, together) for rows in chunks]
+        # Dask's scheduler takes one graph of many tasks in a third of the time of many graphs.
+        columns = zip(*((path, payload, rows, together) for rows in chunks), strict=True)
+        options = executor._kwargs | {"pure": False}
+        futures = self._client.map(_work, *columns, **options) if chunks else []
+        return [executor._wrap_future(future) for future in futures]
 
     def _path(self, name: str, task: Task) -> str:
         if name not in self._paths:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -173,11 +174,25 @@ def test_spawned_workers_take_closures_wrapped_ops_and_plain_graphs():
     wrapped = wrap_py(itypes=[pt.dvector], otypes=[pt.dscalar])(lambda x: np.asarray(-x @ x))
     with simulator_model(lambda x: -np.sum((x - centre) ** 2)) as model:
         pm.Potential("second", wrapped(model["x"]))
+    with pm.Model() as long_graph:
+        pm.StudentT("y", nu=4, mu=pm.Normal("x"), observed=np.linspace(-1, 2, 5000))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        for case, name in ((model, "x"), (scale_model(), "mu")):
+        for case, is_sent in ((model, True), (long_graph, True), (scale_model(), False)):
+            spy, name = Mock(wraps=pool, spec=Executor), case.free_RVs[0].name
             np.testing.assert_array_equal(
-                *(values(drive(case, 50, executor=e), name) for e in (None, pool))
+                *(values(drive(case, 50, executor=e), name) for e in (None, spy))
             )
+            assert spy.submit.called == is_sent
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_chunks_cover_every_row_once_and_end_small(seed):
+    rng = np.random.default_rng(seed)
+    count, seconds = rng.integers(1, 3000), 10 ** rng.uniform(-1.7, 1)
+    stops = workers._chunks(count, None, seconds, rng.integers(1, 64))
+    assert [0, *stops.values()] == [*stops, count]
+    sizes = np.diff([*stops, count])
+    assert (np.diff(sizes) <= 0).all() and sizes[-1] == 1
 
 
 class Remote(Executor):
