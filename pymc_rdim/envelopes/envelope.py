@@ -12,6 +12,7 @@ import numpy as np
 from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.envelopes.features import Regression
 from pymc_rdim.envelopes.grouped import Classes, Effects, Grouped
+from pymc_rdim.envelopes.linear import Linear
 from pymc_rdim.envelopes.screened import Screened, Surrogate
 from pymc_rdim.envelopes.shapes import Shapes
 from pymc_rdim.envelopes.space import Space
@@ -143,6 +144,7 @@ _STORED = (
     StudentT,
     Triangular,
     Grouped,
+    Linear,
     Effects,
     Screened,
     Surrogate,

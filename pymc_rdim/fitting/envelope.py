@@ -12,9 +12,11 @@ from pymc_rdim.fitting.audit import cover, find_suspects
 from pymc_rdim.fitting.checks import refuse_uncovered
 from pymc_rdim.fitting.climb import climb
 from pymc_rdim.fitting.constant import UNREACHED, Plan, choose_constant
+from pymc_rdim.fitting.field import fit_field
 from pymc_rdim.fitting.fit import fit_joint
 from pymc_rdim.fitting.groups import find_groups
 from pymc_rdim.fitting.hierarchy import fit_hierarchy
+from pymc_rdim.fitting.integrators import Enumerator, NormalMatcher
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.refine import DRAW_SECONDS, Refinement
@@ -37,8 +39,10 @@ def fit(problem: Problem, rng: Rng) -> Envelope:
     if is_large or (has_use and problem.cost < 1e-2):
         x, height = finite_points(problem, rng)
         start = x[0] if np.isfinite(height[0]) else x[height.argmax()]
-        groups = find_groups(problem, start, rng)
-        grouped = None if groups is None else fit_hierarchy(groups, start, rng)
+        if (groups := find_groups(problem, start, rng)) is not None:
+            is_discrete = problem.space.is_integer[groups.members].any()
+            integrator = Enumerator(groups) if is_discrete else NormalMatcher(groups, start)
+            grouped = fit_hierarchy(integrator, rng)
     if grouped is None and is_large:
         raise ModelError(
             f"The model has {problem.size:,} coordinates that do not fall into independent groups; "
@@ -47,7 +51,11 @@ def fit(problem: Problem, rng: Rng) -> Envelope:
             "variables, and leave the rest to other steps."
         )
     if grouped is None or (not is_large and _rank(grouped.plan)[0] > 0):
-        refinement, plan = fit_joint(problem, rng)
+        refinement, plan = fit_joint(
+            problem,
+            rng,
+            structured=lambda first: grouped.density if grouped else fit_field(first, rng),
+        )
         if grouped is None or _rank(plan) < _rank(grouped.plan):
             density, plan, error = refinement.screen(plan)
             envelope = _frozen(refinement.problem, density, plan, refinement.pool, refinement)

@@ -1,10 +1,11 @@
 """From a log density to an audited envelope."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from pymc_rdim.envelopes.density import Mixture
+from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.envelopes.student import StudentT
 from pymc_rdim.errors import ModelError
 from pymc_rdim.fitting import families
@@ -48,9 +49,20 @@ def begin(problem: Problem, rng: Rng) -> Refinement:
     return refinement
 
 
-def fit_joint(problem: Problem, rng: Rng, wary: bool = False) -> tuple[Refinement, Plan]:
-    """Fit one envelope over all coordinates; if ``wary``, anything but a normal counts as hard."""
+def fit_joint(
+    problem: Problem,
+    rng: Rng,
+    wary: bool = False,
+    structured: Callable[[Refinement], Density | None] = lambda refinement: None,
+) -> tuple[Refinement, Plan]:
+    """Fit one envelope over all coordinates.
+
+    If ``wary``, anything but a normal counts as hard. If the posterior is hard, ``structured`` is
+    asked for a density that uses the model's structure, to compete with the general families.
+    """
     refinement = begin(problem, rng)
+    if refinement.is_hard and (density := structured(refinement)) is not None:
+        refinement.adopt(density)
     refinement.is_hard |= wary and refinement.plan().mismatch > 1.3
     plan = refinement.run()
     if refinement.is_hard:

@@ -20,18 +20,18 @@ class Groups:
     Attributes
     ----------
     members : array of int, shape (effect, group)
-    collector : sparse array
-        Adds the model's elementwise terms into the groups' terms, then φ's.
+    collector : sparse array, optional
+        Adds the model's elementwise terms into the groups' terms, then φ's, if they split so.
     """
 
     problem: Problem
     shared: Array
     members: Array
-    collector: "scipy.sparse.csr_array"
+    collector: "scipy.sparse.csr_array | None" = None
 
     def terms(self, shared: Array, effects: Array) -> Array:
         """Return terms of shape (row, group + 1) for effects of shape (row, group, effect)."""
-        assert self.problem.terms is not None
+        assert self.problem.terms is not None and self.collector is not None
         x = np.empty((len(shared), self.problem.size))
         x[:, self.shared], x[:, self.members.T] = shared, effects
         step = max(1, 2**20 // self.collector.shape[1])

@@ -10,11 +10,10 @@ from pymc_rdim.envelopes.density import Mixture
 from pymc_rdim.envelopes.features import ONE, Regression, atom
 from pymc_rdim.envelopes.grouped import GATES, Grouped, nearest, shared_atoms
 from pymc_rdim.envelopes.space import Space
-from pymc_rdim.envelopes.student import Independent, StudentT
+from pymc_rdim.envelopes.student import StudentT
 from pymc_rdim.fitting import families
 from pymc_rdim.fitting.constant import Plan, choose_constant
 from pymc_rdim.fitting.fit import fit_joint
-from pymc_rdim.fitting.groups import Groups
 from pymc_rdim.fitting.integrators import Enumerator, NormalMatcher, Regress
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
@@ -35,20 +34,14 @@ class HierarchyFit:
 
 
 def _marginal_problem(integrator: Enumerator | NormalMatcher) -> Problem:
-    whole, shared = integrator.groups.problem, integrator.groups.shared
-    reference = whole.reference
-    return Problem(
-        evaluate=lambda rows: integrator.log_marginal(rows) if len(rows) else np.empty(0),
-        space=whole.space.restricted(shared),
-        reference=Independent(
-            reference.centre[shared], reference.scale[shared], reference.boxed[shared]
+    groups, whole = integrator.groups, integrator.groups.problem
+    return replace(
+        whole.restricted(
+            groups.shared, lambda rows: integrator.log_marginal(rows) if len(rows) else np.empty(0)
         ),
-        starts=whole.starts[:, shared],
         cost=integrator.evaluations * (whole.cost + 2e-8 * whole.size),
         call_cost=integrator.evaluations / 3 * (whole.call_cost + 2e-4),
         roughness=integrator.roughness,
-        unbounded=whole.unbounded[shared],
-        announce=whole.announce,
     )
 
 
@@ -88,8 +81,7 @@ def _given_shared(
         conditionals.append(conditional)
     density = Grouped(groups.shared, groups.members, marginal.density, regions, tuple(conditionals))
     # Where the regressions fail, trials all get low weights and would raise no alarm. So compare
-    # them
-    # with the integral, taking the best of three, as any one may come from the defensive tails.
+    # them with the integral, by the best of three, as any one may come from the defensive tails.
     rows = np.flatnonzero(pool.held_out)[-marginal.problem.affordable(0.1, 400, 3000) :]
     weights = normalise(pool.log_weights[rows])
     trials = (density.complete(rng, pool.x[rows]) for _ in range(3))
@@ -101,11 +93,10 @@ def _given_shared(
     return _corrected(groups.problem, density, marginal, rng), float(weights @ missed)
 
 
-def fit_hierarchy(groups: Groups, start: Array, rng: Rng) -> HierarchyFit | None:
+def fit_hierarchy(integrator: Enumerator | NormalMatcher, rng: Rng) -> HierarchyFit | None:
     """Fit the envelope; return None if the groups turn out not to be simple given φ."""
+    groups = integrator.groups
     problem, refinement, unreached = groups.problem, None, 0.0
-    is_discrete = problem.space.is_integer[groups.members].any()
-    integrator = Enumerator(groups) if is_discrete else NormalMatcher(groups, start)
     if len(groups.shared):
         refinement, plan = fit_joint(_marginal_problem(integrator), rng, wary=True)
         fitted = _given_shared(integrator, refinement, rng)

@@ -69,6 +69,20 @@ class Problem:
         """Whether evaluations, and not the fit's own arithmetic, take the time."""
         return self.cost > COSTLY_SECONDS
 
+    def restricted(self, coordinates: Array, evaluate: Callable[[Array], Array]) -> "Problem":
+        """Return a problem on some of the variables, with this log density."""
+        parts = self.reference.centre, self.reference.scale, self.reference.boxed
+        return Problem(
+            evaluate=evaluate,
+            space=self.space.restricted(coordinates),
+            reference=Independent(*(part[coordinates] for part in parts)),
+            starts=self.starts[:, coordinates],
+            cost=self.cost,
+            call_cost=self.call_cost,
+            unbounded=self.unbounded[coordinates],
+            announce=self.announce,
+        )
+
     def sweeps(self, least: int, most: int) -> int:
         """Return how many batches in a row are affordable, within limits."""
         return least if self.is_costly else int(np.clip(most * 2e-4 / self.call_cost, least, most))

@@ -75,6 +75,12 @@ class Refinement:
         """Add trials to the pool; return their effective sample size per trial."""
         return self.pool.add(density, count)
 
+    def adopt(self, density: Density) -> None:
+        """Make a density that was fitted elsewhere half of the core, and draw a round."""
+        self.core = Mixture.of([(1.0, density), (1.0, self.core)])
+        self._assemble()
+        self.draw(self.density, self.round_size(1))
+
     def screen(self, plan: Plan) -> tuple[Density, Plan, float]:
         """Return the density, screened if that saves calls, its plan and normaliser's error."""
         if is_screenable(self.problem) and plan.trials * plan.autocorrelation_time > 1.45:
@@ -125,8 +131,7 @@ class Refinement:
             ):
                 audited = self._audit(plan)
                 if self.is_hard and not self.problem.is_costly and self._is_sound(audited, plan):
-                    # The walkers crowd into one weak place, which is now covered: look for the
-                    # next.
+                    # The walkers crowd into one weak place, which is now covered: find the next.
                     audited = self._audit(audited, wide=True)
                 is_lumpy = (
                     audited.heavy_mass > HEAVY_MASS and not self.problem.is_costly and turn < 6
