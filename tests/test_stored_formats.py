@@ -12,7 +12,7 @@ from tests.support import Recorder, assert_mean, drive, simulator_model, values
 STORED = Path(__file__).parent / "stored"
 
 
-@pytest.mark.parametrize("name", ["grouped", "classes", "discrete", "screened"])
+@pytest.mark.parametrize("name", ["grouped", "classes", "discrete", "screened", "field"])
 def test_envelope_version_1(name):
     envelope = Envelope.load(STORED / f"envelope_v1_{name}.npz")
     recorded = np.load(STORED / "log_h_at_landmarks.npz")[name]

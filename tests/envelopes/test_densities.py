@@ -6,6 +6,7 @@ import pytest
 
 from pymc_rdim import Envelope, fit_envelope
 from pymc_rdim.envelopes.density import Mixture
+from pymc_rdim.envelopes.linear import Linear
 from pymc_rdim.envelopes.screened import Screened, Surrogate
 from pymc_rdim.envelopes.student import Independent, StudentT
 from pymc_rdim.fitting.screen import normalised
@@ -66,6 +67,7 @@ FAMILIES = {
         rng.normal(size=3), rng.uniform(1, 2, 3), np.array([True, False, False])
     ),
     "mixture": lambda rng: Mixture.of([(1, student(rng)), (3, student(rng))]),
+    "linear": lambda rng: Linear(student(rng), rng.normal(size=3), rng.normal(size=(3, 3))),
     "triangular": triangular,
     "oblique": oblique,
     "tabulated": tabulated,

@@ -96,6 +96,48 @@ def test_correlated_intercepts_and_slopes():
     assert values(idata, "rdim_n_trials").mean() < 4
 
 
+@pytest.mark.pymc6_only
+@pytest.mark.parametrize("centred", [True, False])
+def test_a_random_walk_seen_through_unknown_noise(centred):
+    rng = np.random.default_rng(0)
+    y = rng.normal(rng.normal(0, 0.3, 50).cumsum(), 0.6)
+    with pm.Model():
+        tau = pm.HalfNormal("tau")
+        level = (
+            pm.GaussianRandomWalk("level", sigma=tau, init_dist=pm.Normal.dist(0, tau), shape=50)
+            if centred
+            else tau * pm.Normal("steps", shape=50).cumsum()
+        )
+        pm.Normal("y", level, pm.HalfNormal("sigma"), observed=y)
+        idata = drive()
+    spectrum, axes = np.linalg.eigh(np.minimum.outer(*[np.arange(1, 51)] * 2))
+    grid, step = np.linspace(0.002, 1.998, 500, retstep=True)
+    scales = np.sqrt(grid[:, None, None] ** 2 * spectrum + grid[:, None] ** 2)
+    prior = stats.halfnorm.logpdf(grid)
+    log_joint = stats.norm.logpdf(y @ axes, 0, scales).sum(axis=2) + prior + prior[:, None]
+    for name, other in (("tau", 1), ("sigma", 0)):
+        below = special.softmax(log_joint).sum(axis=other).cumsum()
+        for index in below.searchsorted([0.02, 0.5, 0.98]):
+            assert_mean(values(idata, name) < grid[index] + step / 2, below[index])
+    assert_evidence(idata, special.logsumexp(log_joint) + 2 * np.log(step))
+    assert smallest_ess(idata, ["tau", "sigma"]) > 2000
+
+
+@pytest.mark.pymc6_only
+def test_a_hierarchy_that_nearly_fits_is_built_on():
+    rng = np.random.default_rng(1)
+    group, day = np.repeat(np.arange(18), 10), np.tile(np.arange(10.0), 18)
+    true = rng.normal([250, 10], [25, 6], (18, 2))[group]
+    y = rng.normal(true[:, 0] + true[:, 1] * day, 25)
+    with pm.Model() as model:
+        chol, _, _ = pm.LKJCholeskyCov("chol", n=2, eta=2, sd_dist=pm.HalfNormal.dist(30))
+        line = pm.Normal("mean", [250, 0], [100, 30]) + pm.Normal("z", shape=(18, 2)) @ chol.T
+        pm.Normal("y", line[group, 0] + line[group, 1] * day, pm.HalfNormal("s", 50), observed=y)
+        idata = drive()
+    assert smallest_ess(idata, [rv.name for rv in model.free_RVs]) > 2000
+    assert diagnose(idata).ok
+
+
 def test_groups_with_two_modes_are_not_taken_for_one():
     with pm.Model():
         pm.Normal("y", pm.Normal("theta", 0.1, 2, shape=400) ** 2, 0.3, observed=np.full(400, 4.0))
