@@ -9,6 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from pymc_rdim.envelopes.features import Regression
+from pymc_rdim.envelopes.grouped import Grouped
 from pymc_rdim.envelopes.linear import Linear
 from pymc_rdim.envelopes.shapes import LOG_STRETCH, NODES, Shapes
 from pymc_rdim.envelopes.student import Independent
@@ -16,7 +18,9 @@ from pymc_rdim.errors import ModelError
 from pymc_rdim.fitting.climb import Climbers, climb
 from pymc_rdim.fitting.groups import Groups
 from pymc_rdim.fitting.hierarchy import fit_hierarchy
-from pymc_rdim.fitting.integrators import NormalMatcher
+from pymc_rdim.fitting.integrators import NormalMatcher, Regress
+from pymc_rdim.fitting.pool import Pool
+from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.refine import Refinement
 from pymc_rdim.numerics import Array, Rng
 
@@ -24,7 +28,8 @@ _log = logging.getLogger(__name__)
 
 LEAST_VECTOR, LEAST_FIELD, MOST_SHARED = 5, 12, 12
 MOST_SECONDS = 1e-3  # For one probe along every axis.
-MOST_LOSS = 0.7  # Nats lost, at a typical φ, by taking the axes to be independent.
+MOST_LOSS = 1.5  # Nats lost, at an outlying φ, by taking the axes to be independent.
+MOST_EXCESS = 2.5  # Nats by which that may lower the marginal of φ, far out in its tails.
 
 
 def fit_field(refinement: Refinement, rng: Rng) -> Linear | None:
@@ -53,44 +58,87 @@ def fit_field(refinement: Refinement, rng: Rng) -> Linear | None:
     except ModelError:
         # That is a fault of the approximation; the general fit judges the model itself.
         return None
-    _log.debug("field: %s", fitted and fitted.plan)
-    return None if fitted is None else Linear(fitted.density, origin, basis)
+    if fitted is None or fitted.marginal is None:
+        return None
+    density = Linear(fitted.density, origin, basis)
+    return density if _holds_at_edges(problem, density, fitted.marginal.pool, rng) else None
+
+
+def _given(problem: Problem, shared: Array, phi: Array) -> Problem:
+    """Return the problem of the field alone, at one value of φ."""
+    field = np.setdiff1d(np.arange(problem.size), shared)
+
+    def evaluate(rows: Array) -> Array:
+        x = np.empty((len(rows), problem.size))
+        x[:, shared], x[:, field] = phi, rows
+        return problem.log_density(x)
+
+    return problem.restricted(field, evaluate)
+
+
+def _peak(problem: Problem, start: Array, frame: Array) -> Climbers:
+    return climb(problem, start[None], problem.log_density(start[None]), frame)
+
+
+def _mirrored(problem: Problem, centre: Array) -> Problem:
+    """Average a problem with its mirror image: at the centre, only the curvature stays."""
+    return replace(
+        problem, evaluate=lambda x: (problem.evaluate(x) + problem.evaluate(2 * centre - x)) / 2
+    )
+
+
+def _holds_at_edges(problem: Problem, density: Linear, pool: Pool, rng: Rng) -> bool:
+    """Say whether φ's marginal ends where Laplace's method, with all correlations, says it does.
+
+    Where the axes fail, the marginal falls off a cliff, and no trial would show the mass beyond.
+    """
+    grouped = density.base
+    assert isinstance(grouped, Grouped)
+    field, rows = grouped.members[0], np.flatnonzero(pool.height > pool.height.max() - 9)
+    axes = density.basis[np.ix_(field, field)]
+    for row in {*rows[pool.x[rows].argmin(axis=0)], *rows[pool.x[rows].argmax(axis=0)]}:
+        z = grouped.complete(rng, np.tile(pool.x[row], (20, 1)))[:, field]
+        start = density.origin[field] + axes @ z.mean(axis=0)
+        peak = _peak(_given(problem, grouped.shared, pool.x[row]), start, axes * z.std(axis=0))
+        log_volume = np.linalg.slogdet(np.linalg.solve(axes, peak.frame[0]))[1]
+        excess = peak.height[0] + log_volume + len(field) / 2 * np.log(2 * np.pi) - pool.height[row]
+        _log.debug("field: excess %.2f at %s", excess, pool.x[row])
+        if peak.regular[0] and excess > max(MOST_EXCESS, pool.height.max() - pool.height[row] - 6):
+            return False
+    return True
 
 
 def _axes(
     refinement: Refinement, field: Array, shared: Array, rng: Rng
 ) -> tuple[Array, Array] | None:
     """Return the field's mode at a central φ, and axes that suit its curvature at other φ too."""
-    problem, bulk = refinement.problem, refinement.bulk
-    spread = np.linalg.norm(bulk.factor, axis=1)
-
-    def mode(phi: Array, start: Array, frame: Array) -> Climbers:
-        def evaluate(rows: Array) -> Array:
-            x = np.empty((len(rows), problem.size))
-            x[:, shared], x[:, field] = phi, rows
-            return problem.log_density(x)
-
-        return climb(problem.restricted(field, evaluate), start, evaluate(start), frame)
-
-    centre = mode(bulk.mean[shared], bulk.mean[None, field], np.diag(0.3 * spread[field]))
+    problem, mean = refinement.problem, refinement.bulk.mean
+    spread = np.linalg.norm(refinement.bulk.factor, axis=1)
+    centre = _peak(_given(problem, shared, mean[shared]), mean[field], np.diag(0.3 * spread[field]))
     if not centre.regular[0]:
         return None
-    frame, precisions = centre.frame[0], []
-    for step in rng.choice([-1, 1], (4, len(shared))) * rng.uniform(0.5, 1.5, (4, len(shared))):
-        other = mode(bulk.mean[shared] + step * spread[shared], centre.x, frame)
-        if not other.regular[0]:
-            return None
-        root = np.linalg.solve(other.frame[0], frame)
-        precisions.append(root.T @ root)
+    (x,), (frame,), precisions, weights = centre.x, centre.frame, [], []
+    # A basis must be most exact in a funnel's neck, which the first fit is apt to have missed.
+    reach = np.maximum(spread, 0.5 * problem.space.is_transformed)[shared]
+    steps = rng.choice([-1, 1], (3, len(shared))) * rng.uniform(0.5, 1, (3, len(shared)))
+    for step, distance in zip((*steps, *-steps), (1, 2, 5) * 2, strict=True):
+        phi = mean[shared] + step * distance * reach
+        other = _peak(_mirrored(_given(problem, shared, phi), x), x, frame)
+        if other.regular[0]:
+            root = np.linalg.solve(other.frame[0], frame)
+            precisions.append(root.T @ root)
+            weights.append(distance**-3.0)
+    if len(precisions) < 4:
+        return None
 
-    def loss(vectors: Array) -> float:
+    def losses(vectors: Array) -> Array:
         turned = vectors.T @ np.array(precisions) @ vectors
         diagonals = np.log(np.einsum("kii->ki", turned)).sum(axis=1)
-        return float(np.mean(diagonals - np.linalg.slogdet(turned)[1]) / 2)
+        return (diagonals - np.linalg.slogdet(turned)[1]) / 2
 
-    best = min((np.linalg.eigh(precision)[1] for precision in precisions), key=loss)
-    _log.debug("field: loss %.2f", loss(best))
-    return (centre.x[0], frame @ best) if loss(best) < MOST_LOSS else None
+    best = min((np.linalg.eigh(p)[1] for p in precisions), key=lambda v: losses(v) @ weights)
+    _log.debug("field: losses %s", losses(best))
+    return (x, frame @ best) if np.median(losses(best)) < MOST_LOSS else None
 
 
 class AxisMatcher(NormalMatcher):
@@ -106,7 +154,7 @@ class AxisMatcher(NormalMatcher):
         z, scale = np.zeros((len(shared), size)), np.ones((len(shared), len(field)))
         z[:, groups.shared], rows = shared, np.arange(len(z))
         height, axes = log_density(z), np.eye(size)[field]
-        for _ in range(3):
+        for _ in range(8):
             steps = scale[rows, :, None] * axes
             up, down = (
                 log_density(np.concatenate(z[rows, None] + side * steps)).reshape(len(rows), -1)
@@ -125,6 +173,12 @@ class AxisMatcher(NormalMatcher):
                 break
         log_masses = np.column_stack([np.log(scale * np.sqrt(2 * np.pi)), height])
         return z[:, field, None], scale[..., None, None], log_masses
+
+    def _locations(
+        self, regress: Regress, found: Array, scales: Array, solved: Array
+    ) -> Regression:
+        fits = [regress(z, solved / scale**2) for z, scale in zip(found[0], scales[0], strict=True)]
+        return Regression(fits[0].pairs, np.concatenate([fit.coefficients for fit in fits]))
 
     def _shapes(self, shared: Array, found: Array, frame: Array) -> Shapes:
         count = self.groups.members.size

@@ -109,11 +109,17 @@ class NormalMatcher:
         lower = np.tril_indices(self._effects, -1)
         return Effects(
             self._effects,
-            regress(locations.T, solved * np.exp(-2 * np.log(diagonal).mean(axis=(0, 1)))),
+            self._locations(regress, locations.T, diagonal, solved),
             regress(np.log(diagonal), solved),
             regress(frames[:, :, lower[0], lower[1]].T / diagonal[lower[0]], solved),
             self._shapes(centre, *typical[:2]),
         )
+
+    def _locations(
+        self, regress: Regress, found: Array, scales: Array, solved: Array
+    ) -> Regression:
+        """Regress the modes on φ. Groups shrink alike, so one precision for each φ serves all."""
+        return regress(found, solved * np.exp(-2 * np.log(scales).mean(axis=(0, 1))))
 
     def _is_unimodal(
         self, shared: Array, found: Array, frame: Array, masses: Array, rng: Rng

@@ -124,6 +124,24 @@ def test_a_random_walk_seen_through_unknown_noise(centred):
 
 
 @pytest.mark.pymc6_only
+def test_the_neck_of_a_volatility_model():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=40)
+    with pm.Model():
+        tau, first = pm.Exponential("tau", 5), pm.Normal.dist()
+        path = pm.GaussianRandomWalk("path", sigma=tau, init_dist=first, shape=40)
+        pm.Normal("y", 0, pm.math.exp(path / 2), observed=y)
+        idata = drive()
+    # So little data leaves the prior a good importance sampler.
+    tau, steps = rng.exponential(0.2, 400_000), rng.normal(size=(400_000, 40))
+    steps[:, 1:] *= tau[:, None]
+    paths = steps.cumsum(axis=1)
+    weights = special.softmax(-(paths + y**2 * np.exp(-paths)).sum(axis=1) / 2)
+    for cut in (0.002, 0.01, 0.1):
+        assert_mean(values(idata, "tau") < cut, weights @ (tau < cut))
+
+
+@pytest.mark.pymc6_only
 def test_a_hierarchy_that_nearly_fits_is_built_on():
     rng = np.random.default_rng(1)
     group, day = np.repeat(np.arange(18), 10), np.tile(np.arange(10.0), 18)
