@@ -61,7 +61,8 @@ def fit_field(refinement: Refinement, rng: Rng) -> Linear | None:
     if fitted is None or fitted.marginal is None:
         return None
     density = Linear(fitted.density, origin, basis)
-    return density if _holds_at_edges(problem, density, fitted.marginal.pool, rng) else None
+    refinement.unseen_mass = _mass_past_edges(problem, density, fitted.marginal.pool, rng)
+    return density
 
 
 def _given(problem: Problem, shared: Array, phi: Array) -> Problem:
@@ -87,15 +88,15 @@ def _mirrored(problem: Problem, centre: Array) -> Problem:
     )
 
 
-def _holds_at_edges(problem: Problem, density: Linear, pool: Pool, rng: Rng) -> bool:
-    """Say whether φ's marginal ends where Laplace's method, with all correlations, says it does.
+def _mass_past_edges(problem: Problem, density: Linear, pool: Pool, rng: Rng) -> float:
+    """Return roughly what Laplace's method, with all correlations, adds at the marginal's edges.
 
     Where the axes fail, the marginal falls off a cliff, and no trial would show the mass beyond.
     """
     grouped = density.base
     assert isinstance(grouped, Grouped)
     field, rows = grouped.members[0], np.flatnonzero(pool.height > pool.height.max() - 9)
-    axes = density.basis[np.ix_(field, field)]
+    axes, mass = density.basis[np.ix_(field, field)], 0.0
     for row in {*rows[pool.x[rows].argmin(axis=0)], *rows[pool.x[rows].argmax(axis=0)]}:
         z = grouped.complete(rng, np.tile(pool.x[row], (20, 1)))[:, field]
         start = density.origin[field] + axes @ z.mean(axis=0)
@@ -103,9 +104,9 @@ def _holds_at_edges(problem: Problem, density: Linear, pool: Pool, rng: Rng) -> 
         log_volume = np.linalg.slogdet(np.linalg.solve(axes, peak.frame[0]))[1]
         excess = peak.height[0] + log_volume + len(field) / 2 * np.log(2 * np.pi) - pool.height[row]
         _log.debug("field: excess %.2f at %s", excess, pool.x[row])
-        if peak.regular[0] and excess > max(MOST_EXCESS, pool.height.max() - pool.height[row] - 6):
-            return False
-    return True
+        if peak.regular[0] and excess > MOST_EXCESS:
+            mass += np.exp(min(0.0, pool.height[row] + excess - pool.height.max()))
+    return mass / (1 + mass)
 
 
 def _axes(
@@ -121,7 +122,7 @@ def _axes(
     # A basis must be most exact in a funnel's neck, which the first fit is apt to have missed.
     reach = np.maximum(spread, 0.5 * problem.space.is_transformed)[shared]
     steps = rng.choice([-1, 1], (3, len(shared))) * rng.uniform(0.5, 1, (3, len(shared)))
-    for step, distance in zip((*steps, *-steps), (1, 2, 5) * 2, strict=True):
+    for step, distance in zip((*steps, *-steps), (1, 2, 8) * 2, strict=True):
         phi = mean[shared] + step * distance * reach
         other = _peak(_mirrored(_given(problem, shared, phi), x), x, frame)
         if other.regular[0]:

@@ -38,6 +38,8 @@ class Refinement:
         One Student-t for each mode.
     is_hard : bool
         Whether the posterior has shown itself to be far from Gaussian.
+    unseen_mass : float
+        Mass that is known to lie where no trial goes.
     """
 
     problem: Problem
@@ -47,6 +49,7 @@ class Refinement:
     is_hard: bool = False
     modes: int = 1
     search_complete: bool = True
+    unseen_mass: float = 0.0
 
     def __post_init__(self) -> None:
         self.pool = Pool(self.problem, self.rng)
@@ -149,7 +152,7 @@ class Refinement:
 
     def _final(self, audited: Plan) -> Plan:
         # A cover reaches the mass that it found by construction, so the audit's own figure stands.
-        return replace(self.plan(), unreached_mass=audited.unreached_mass)
+        return replace(self.plan(), unreached_mass=max(audited.unreached_mass, self.unseen_mass))
 
     @staticmethod
     def _is_sound(audited: Plan, before: Plan) -> bool:
