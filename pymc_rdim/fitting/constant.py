@@ -83,6 +83,9 @@ def choose_constant(
     wishes = [(times <= WANTED_TIME, 4.0), (heavy < HEAVY_MASS, 1.3)]
     mismatch = float(mass @ np.minimum(ratios, 100))
     wishes.append((trials > 25 * mismatch, margin))
+    if trial_seconds < 0.3 * fixed_seconds:
+        # A few thousand trials do not show a thin far tail, and stays in it shorten as c rises.
+        wishes.append((trials > 2.5, 1.1))
     if trial_seconds >= 1e-2 and times[best] < 2:
         # Few trials have been seen, so the tails are worse than they look; but calls are dear.
         wishes = [(times <= 1.005, 1.1)]
