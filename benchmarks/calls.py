@@ -44,7 +44,11 @@ def nautilus(simulator):
         from_cube, log_likelihood, n_dim=len(simulator.priors), n_live=1000, n_networks=1, seed=0
     )
     sampler.run(n_eff=ESS)
-    return simulator.calls / sampler.n_eff
+    with_exploration = simulator.calls / sampler.n_eff
+    # Its manual advises leaving out the exploration's points, for an unbiased result.
+    sampler.discard_exploration = True
+    sampler.run(n_eff=ESS, discard_exploration=True)
+    return with_exploration, simulator.calls / sampler.n_eff
 
 
 def is_right(name, folder, seed):
@@ -66,13 +70,14 @@ if __name__ == "__main__":
         "Simulator",
         "Ours: median (worst)",
         "nautilus",
+        "nautilus, unbiased",
         "Our overhead, s",
         "Right through pm.sample",
     )
     for name in harness.chosen(SIMULATORS, args):
         make, seeds = SIMULATORS[name], range(args.seeds)
         calls, overheads = np.array([ours(make(args.posteriors), seed) for seed in seeds]).T
-        peer = np.nan if args.skip_peer else nautilus(make(args.posteriors))
+        peers = (np.nan, np.nan) if args.skip_peer else nautilus(make(args.posteriors))
         checked = name in ("lotka_volterra", "two_modes")
         right = (
             f"{sum(is_right(name, args.posteriors, s) for s in seeds)} of {args.seeds}"
@@ -82,7 +87,7 @@ if __name__ == "__main__":
         harness.row(
             name,
             f"{np.median(calls):.2f} ({calls.max():.2f})",
-            f"{peer:.1f}",
+            *(f"{peer:.1f}" for peer in peers),
             f"{np.median(overheads):.1f}",
             right,
         )

@@ -60,7 +60,7 @@ def measure(build, estimate, seeds):
             began = time.perf_counter()
             value, mcse = estimate(seed)
         rows.append((abs(value - known), mcse, time.perf_counter() - began))
-    return np.array(rows).T
+    return np.reshape(rows, (-1, 3)).T
 
 
 if __name__ == "__main__":
@@ -85,7 +85,7 @@ if __name__ == "__main__":
             rmse,
             f"{np.median(seconds):.1f}",
             peer_rmse,
-            f"{peer_seconds.min():.1f}",
+            f"{np.median(peer_seconds):.1f}",
         )
     reliable = np.array(ratios)[np.isfinite(ratios)]
     print(
