@@ -13,7 +13,7 @@ from pymc_rdim.envelopes.features import Regression
 from pymc_rdim.envelopes.grouped import Grouped
 from pymc_rdim.envelopes.linear import Linear
 from pymc_rdim.envelopes.shapes import LOG_STRETCH, NODES, Shapes
-from pymc_rdim.envelopes.student import Independent
+from pymc_rdim.envelopes.student import Independent, StudentT
 from pymc_rdim.errors import ModelError
 from pymc_rdim.fitting.climb import Climbers, climb
 from pymc_rdim.fitting.groups import Groups
@@ -22,6 +22,7 @@ from pymc_rdim.fitting.integrators import NormalMatcher, Regress
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.refine import Refinement
+from pymc_rdim.fitting.search import Peak
 from pymc_rdim.numerics import Array, Rng
 
 _log = logging.getLogger(__name__)
@@ -97,12 +98,13 @@ def _mass_past_edges(problem: Problem, density: Linear, pool: Pool, rng: Rng) ->
     assert isinstance(grouped, Grouped)
     field, rows = grouped.members[0], np.flatnonzero(pool.height > pool.height.max() - 9)
     axes, mass = density.basis[np.ix_(field, field)], 0.0
+    log_volume = np.linalg.slogdet(axes)[1]  # The pool's heights are in the axes' units.
     for row in {*rows[pool.x[rows].argmin(axis=0)], *rows[pool.x[rows].argmax(axis=0)]}:
         z = grouped.complete(rng, np.tile(pool.x[row], (20, 1)))[:, field]
         start = density.origin[field] + axes @ z.mean(axis=0)
         peak = _peak(_given(problem, grouped.shared, pool.x[row]), start, axes * z.std(axis=0))
-        log_volume = np.linalg.slogdet(np.linalg.solve(axes, peak.frame[0]))[1]
-        excess = peak.height[0] + log_volume + len(field) / 2 * np.log(2 * np.pi) - pool.height[row]
+        laplace = StudentT.from_frame(peak.x[0], peak.frame[0], 10)
+        excess = Peak(peak.height[0], laplace, True).log_mass - log_volume - pool.height[row]
         _log.debug("field: excess %.2f at %s", excess, pool.x[row])
         if peak.regular[0] and excess > MOST_EXCESS:
             mass += np.exp(min(0.0, pool.height[row] + excess - pool.height.max()))
@@ -138,8 +140,9 @@ def _axes(
         return (diagonals - np.linalg.slogdet(turned)[1]) / 2
 
     best = min((np.linalg.eigh(p)[1] for p in precisions), key=lambda v: losses(v) @ weights)
-    _log.debug("field: losses %s", losses(best))
-    return (x, frame @ best) if np.median(losses(best)) < MOST_LOSS else None
+    lost = losses(best)
+    _log.debug("field: losses %s", lost)
+    return (x, frame @ best) if np.median(lost) < MOST_LOSS else None
 
 
 class AxisMatcher(NormalMatcher):
