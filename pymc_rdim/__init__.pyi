@@ -1,6 +1,7 @@
 from .envelopes.envelope import Envelope
 from .errors import BudgetError, ImproperPosteriorError, LikelihoodError, ModelError
 from .inspection import fit_envelope, plot_envelope
+from .model.black_box import black_box
 from .results.diagnostics import Diagnosis, diagnose
 from .results.evidence import Evidence, compare, log_marginal_likelihood
 from .results.plots import plot_weights
@@ -8,7 +9,6 @@ from .sampling import sample
 from .steps.involutive import InvolutiveMH
 from .steps.random_walk import InvolutiveRandomWalk
 from .steps.rejection import RejectionIndependenceMH
-from .target.black_box import black_box
 
 __version__: str
 __all__ = [

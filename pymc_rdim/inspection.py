@@ -9,13 +9,14 @@ import pymc as pm
 
 from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.errors import ModelError
+from pymc_rdim.model.fitted import fit_target
+from pymc_rdim.model.problem import hints_from
+from pymc_rdim.model.recorded import Recorded
+from pymc_rdim.model.target import Target
+from pymc_rdim.model.variables import value_variables
 from pymc_rdim.numerics import Array
 from pymc_rdim.results.plots import plot_trials
 from pymc_rdim.steps.rejection import RejectionIndependenceMH
-from pymc_rdim.target.fitted import fit_target
-from pymc_rdim.target.problem import hints_from
-from pymc_rdim.target.recorded import Recorded
-from pymc_rdim.target.target import Target, value_variables
 
 
 def fit_envelope(

@@ -19,13 +19,14 @@ from rich.progress import MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from pymc_rdim.chains.independence import Draws, IndependenceChain, burn_in
 from pymc_rdim.errors import BudgetError
+from pymc_rdim.model.fitted import Fitted, checked_log_c, fit_target, numerics
+from pymc_rdim.model.problem import hints_from
+from pymc_rdim.model.recorded import Recorded
+from pymc_rdim.model.resume import resumed
+from pymc_rdim.model.target import Target
+from pymc_rdim.model.variables import value_variables
 from pymc_rdim.results.problems import rejection_problems
 from pymc_rdim.steps.rejection import mass_of_prior, run_statistics
-from pymc_rdim.target.fitted import Fitted, checked_log_c, fit_target, numerics
-from pymc_rdim.target.problem import hints_from
-from pymc_rdim.target.recorded import Recorded
-from pymc_rdim.target.resume import resumed
-from pymc_rdim.target.target import Target, value_variables
 
 _log = logging.getLogger("pymc.rdim")
 

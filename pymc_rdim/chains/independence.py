@@ -22,7 +22,7 @@ class IndependenceChain:
 
     Attributes
     ----------
-    x, height, log_weight
+    x, logp, log_weight
         The state, with its log π and log w.
     """
 
@@ -30,23 +30,23 @@ class IndependenceChain:
         self._problem, self._envelope = problem, envelope
         trial_rng, self._rng = rng.spawn(2)
         self._trials = Trials(problem, envelope, trial_rng, least_batch)
-        self.x, self.height, self.log_weight = np.full(problem.size, np.nan), -np.inf, -np.inf
+        self.x, self.logp, self.log_weight = np.full(problem.size, np.nan), -np.inf, -np.inf
 
     def restart(self, x: Array) -> None:
         """Put the chain at a point."""
         space = self._problem.space
         x = space.wrapped(x, self._envelope.angle_centre)
-        height = float(self._problem.log_density(x[None])[0])
+        logp = float(self._problem.log_density(x[None])[0])
         if space.is_integer.any():
             # Given an integer, its place within its cell is uniform.
             x = x + space.is_integer * self._rng.uniform(-0.5, 0.5, len(x))
-        self._move(x, height)
+        self._move(x, logp)
 
-    def _move(self, x: Array, height: float) -> None:
-        self.x, self.height, self.log_weight = x, height, -np.inf
-        if height > -np.inf:
+    def _move(self, x: Array, logp: float) -> None:
+        self.x, self.logp, self.log_weight = x, logp, -np.inf
+        if logp > -np.inf:
             log_h = self._envelope.density.log_density(x[None])[0]
-            self.log_weight = float(height - log_h - self._envelope.log_c)
+            self.log_weight = float(logp - log_h - self._envelope.log_c)
 
     def run(self, count: int, later: int = 0) -> Draws:
         """Make this many transitions, with ``later`` to follow; return ``x`` and the statistics."""
@@ -66,12 +66,12 @@ class IndependenceChain:
         states = rejection.transitions(log_weights, candidates.log_uniform)
         before, after = states[:-1], states[1:]
         x = np.concatenate([self.x[None], candidates.x])[after]
-        height = np.r_[self.height, candidates.height][after]
-        self.x, self.height, self.log_weight = x[-1], height[-1], log_weights[after[-1]]
+        logp = np.r_[self.logp, candidates.logp][after]
+        self.x, self.logp, self.log_weight = x[-1], logp[-1], log_weights[after[-1]]
         log_probability = rejection.log_acceptance(log_weights[before], candidates.log_weight)
         return {
             "x": x,
-            "lp": height,
+            "lp": logp,
             "rdim_log_weight": log_weights[after],
             "rdim_accepted": after != before,
             "rdim_acceptance_probability": np.exp(log_probability),
@@ -83,14 +83,14 @@ class IndependenceChain:
         steps = []
         for i in range(len(candidates.x)):
             steps.append(self._sweep(Candidates(*(column[i : i + 1] for column in candidates))))
-            x, height, share = walk(
-                self._problem, self.x, self.height, self._envelope.walk_factor, self._rng
+            x, logp, share = walk(
+                self._problem, self.x, self.logp, self._envelope.walk_factor, self._rng
             )
             if share:
-                self._move(x, height)
+                self._move(x, logp)
             steps[-1] |= {
                 "x": x[None],
-                "lp": np.array([height]),
+                "lp": np.array([logp]),
                 "rdim_log_weight": np.array([self.log_weight]),
                 "rdim_walk_acceptance": np.array([share]),
             }

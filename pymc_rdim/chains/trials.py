@@ -15,7 +15,7 @@ class Candidates(NamedTuple):
     """Trials that the inner loop kept, each with a summary of the trials that led up to it."""
 
     x: Array
-    height: Array
+    logp: Array
     log_weight: Array
     log_uniform: Array
     n_trials: Array
@@ -67,22 +67,22 @@ class Trials:
             exponentials = self._rng.standard_exponential((size, 2))
             self._log_uniforms = np.concatenate([self._log_uniforms, -exponentials])
         x, (inner, outer) = self._x[:count], self._log_uniforms[:count].T
-        height = self._problem.raw_log_density(x)
+        logp = self._problem.raw_log_density(x)
         self._x, self._log_uniforms = self._x[count:], self._log_uniforms[count:]
         with np.errstate(all="ignore"):
-            log_ratio = height - envelope.density.log_density(x)
+            log_ratio = logp - envelope.density.log_density(x)
         log_ratio[~np.isfinite(log_ratio)] = -np.inf
         log_weight = log_ratio - envelope.log_c
         kept = np.flatnonzero(rejection.is_kept(log_weight, inner))
         ends = np.r_[0, kept + len(self._log_ratios) + 1]
-        ratios, nans = np.r_[self._log_ratios, log_ratio], np.r_[self._is_nan, np.isnan(height)]
+        ratios, nans = np.r_[self._log_ratios, log_ratio], np.r_[self._is_nan, np.isnan(logp)]
         self._log_ratios, self._is_nan = ratios[ends[-1] :], nans[ends[-1] :]
         if kept.size:
             starts, n_trials = ends[:-1], np.diff(ends)
             peak = np.maximum.reduceat(ratios[: ends[-1]], starts)
             sums = np.add.reduceat(np.exp(ratios[: ends[-1]] - np.repeat(peak, n_trials)), starts)
             n_nan = np.add.reduceat(nans[: ends[-1]], starts, dtype=int)
-            kept_rows = x[kept], height[kept], log_weight[kept], outer[kept]
+            kept_rows = x[kept], logp[kept], log_weight[kept], outer[kept]
             self._ready.append(Candidates(*kept_rows, n_trials, n_nan, peak + np.log(sums)))
         if len(self._log_ratios) > self._patience:
             raise ModelError(

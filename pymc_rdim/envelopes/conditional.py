@@ -79,7 +79,7 @@ class Conditional:
     def _log_base_at_anchors(self) -> Array:
         return self.base.log_density(self.anchors) + np.log(len(self.anchors))
 
-    def log_c(self, warp: Warp, anchor_heights: Array) -> float:
+    def log_c(self, warp: Warp, anchor_logps: Array) -> float:
         """Return the constant, given log π at the warped anchors."""
-        level = log_sum_exp(anchor_heights - self._log_base_at_anchors) + warp.log_volume
+        level = log_sum_exp(anchor_logps - self._log_base_at_anchors) + warp.log_volume
         return float(level + self.offset) if np.isfinite(level) else LOWEST_LOG_C

@@ -35,9 +35,9 @@ class Shapes:
 
     @cached_property
     def _masses(self) -> Array:
-        heights = np.exp(self.table)
-        inside = STEP * heights[:, :-1] * scipy.special.exprel(np.diff(self.table))
-        return np.column_stack([heights[:, 0], inside, heights[:, -1]])
+        values = np.exp(self.table)
+        inside = STEP * values[:, :-1] * scipy.special.exprel(np.diff(self.table))
+        return np.column_stack([values[:, 0], inside, values[:, -1]])
 
     @cached_property
     def _edges(self) -> Array:

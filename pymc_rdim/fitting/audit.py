@@ -29,10 +29,10 @@ def find_suspects(
     guide_rows = resample(weights, 4 * count, rng)
     guides = pool.x[guide_rows]
     rows = resample(weights, 8 * count, rng)
-    walkers = Walkers(problem, pool.x[rows], pool.height[rows], rng)
+    walkers = Walkers(problem, pool.x[rows], pool.logp[rows], rng)
     suspects, pull = [np.empty((0, problem.size))], np.zeros(len(rows))
     for step in range(0, steps + 1, 4):
-        log_weights = walkers.height - density.log_density(walkers.x) - log_c
+        log_weights = walkers.logp - density.log_density(walkers.x) - log_c
         if step:
             suspects.append(walkers.x[log_weights > SUSPECT])
         if step == steps:
@@ -44,9 +44,9 @@ def find_suspects(
         pull = lure[rows]
         for _ in range(4):
             walkers.step(partial(_powered, 1.0), walkers.x if step > 8 and step % 8 else guides)
-    floor = np.quantile(pool.height[guide_rows], 0.05) - 6
-    x, height = _along_axes(problem, guides, rng)
-    suspects.append(x[(height > floor) & (height - density.log_density(x) - log_c > SUSPECT)])
+    floor = np.quantile(pool.logp[guide_rows], 0.05) - 6
+    x, logp = _along_axes(problem, guides, rng)
+    suspects.append(x[(logp > floor) & (logp - density.log_density(x) - log_c > SUSPECT)])
     return np.unique(np.concatenate(suspects), axis=0)
 
 
@@ -63,13 +63,13 @@ def anneal(
         0.001, 40 + 12 * min(problem.size, 20), 200 + 30 * min(problem.size, 20)
     )
     rows = resample(flattened(pool.log_weights, min(count, len(pool.x) / 2))[0], count, rng)
-    walkers, power, suspects = Walkers(problem, pool.x[rows], pool.height[rows], rng), 1.0, []
+    walkers, power, suspects = Walkers(problem, pool.x[rows], pool.logp[rows], rng), 1.0, []
     for _ in range(problem.sweeps(6, 12)):
-        gains = np.where(np.isfinite(walkers.height), 0.25 * direction * walkers.height, -np.inf)
+        gains = np.where(np.isfinite(walkers.logp), 0.25 * direction * walkers.logp, -np.inf)
         weights, share = flattened(gains, 0.6 * count)
         power += 0.25 * direction * share
         walkers.advance(weights, partial(_powered, power), problem.sweeps(2, 4))
-        log_weights = walkers.height - density.log_density(walkers.x) - log_c
+        log_weights = walkers.logp - density.log_density(walkers.x) - log_c
         # Far past the envelope's edge there is little mass, and a cover there would be wasted.
         suspects.append(walkers.x[(log_weights > 0) & (log_weights < 3 * CEILING)])
         if np.median(log_weights) > 2 * CEILING or not 0.45 < power < 2:
@@ -77,8 +77,8 @@ def anneal(
     return np.unique(np.concatenate(suspects), axis=0)
 
 
-def _powered(power: float, x: Array, height: Array) -> Array:
-    return power * height
+def _powered(power: float, x: Array, logp: Array) -> Array:
+    return power * logp
 
 
 def _along_axes(problem: Problem, points: Array, rng: Rng) -> tuple[Array, Array]:

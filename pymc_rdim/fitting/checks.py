@@ -15,22 +15,20 @@ from pymc_rdim.numerics import Array, Rng
 MAX_SCANNED = 200
 
 
-def refuse_noise(
-    problem: Problem, x: Array, height: float, afresh: Callable[[Array], Array]
-) -> None:
+def refuse_noise(problem: Problem, x: Array, logp: float, afresh: Callable[[Array], Array]) -> None:
     """Raise if the log density differs between points too close to tell apart.
 
     ``afresh`` evaluates without recall. Points are nudged so that none is evaluated twice.
     """
     nudge = 8 * problem.space.resolution * (np.abs(x) + problem.reference.scale / 100)
     again = afresh(x + np.outer([1, -1], nudge))
-    change = np.abs(again - height)
+    change = np.abs(again - logp)
     if (
-        np.all(change > 2e-3 + 1e4 * problem.space.resolution * abs(height))
+        np.all(change > 2e-3 + 1e4 * problem.space.resolution * abs(logp))
         and np.isfinite(change).any()
     ):
         raise ModelError(
-            f"The likelihood is noisy: it gave {height:.6g}, {again[0]:.6g} and {again[1]:.6g} at "
+            f"The likelihood is noisy: it gave {logp:.6g}, {again[0]:.6g} and {again[1]:.6g} at "
             f"{problem.space.describe(x)}. This sampler needs the same value for the same point. "
             "Fix the simulator's random seed, or use pm.Simulator with pm.sample_smc."
         )
@@ -54,11 +52,11 @@ def refuse_improper(problem: Problem, x: Array, bulk: StudentT, far: Array) -> N
     horizon = np.where(logged, 300.0, 1e11 * np.maximum(1, np.abs(problem.starts[0])))
     outside = free & (np.abs(x) > horizon / 2)
     reach = (horizon / np.maximum(np.abs(rays), 1e-300)).min(axis=1, keepdims=True)
-    (height,) = problem.log_density(x[None])
+    (logp,) = problem.log_density(x[None])
     for share in (1e-10, 1e-7, 1e-4, 0.03, 1.0):
         if not len(rays) or outside.any():
             break
-        level = problem.log_density(x + share * reach * rays) > height - 10
+        level = problem.log_density(x + share * reach * rays) > logp - 10
         rays, reach = rays[level], reach[level]
     if outside.any() or len(rays):
         culprits = outside if outside.any() else np.abs(rays[0]) > 1e-3
@@ -75,10 +73,10 @@ def refuse_uncovered(problem: Problem, density: Density, rng: Rng) -> None:
     draws = density.sample(rng, 200)
     draws = draws[np.isfinite(draws).all(axis=1)]
     x = np.concatenate([draws[:24], problem.starts, scatter(problem, rng, 24)])
-    height = problem.log_density(x)
-    if not np.isfinite(height).any():
+    logp = problem.log_density(x)
+    if not np.isfinite(logp).any():
         return
-    anchor = x[np.argmax(np.where(np.isfinite(density.log_density(x)), height, -np.inf))]
+    anchor = x[np.argmax(np.where(np.isfinite(density.log_density(x)), logp, -np.inf))]
     logged = space.is_transformed
     distances = np.unique(np.r_[10.0 ** np.arange(-6, 8, 0.2), np.arange(1, 21)])
     columns = rng.permutation(problem.size)[:MAX_SCANNED]
@@ -92,8 +90,8 @@ def refuse_uncovered(problem: Problem, density: Density, rng: Rng) -> None:
         if gaps.size:
             # A tail that merely underflows has fallen a long way first.
             abrupt = log_h[max(gaps[0] - 1, 0)] > log_h[0] - 50
-            _refuse_gaps(problem, line[gaps], -np.inf if abrupt else height.max() - 700, column)
-    _refuse_gaps(problem, x[np.isneginf(density.log_density(x))], height.max() - 700, None)
+            _refuse_gaps(problem, line[gaps], -np.inf if abrupt else logp.max() - 700, column)
+    _refuse_gaps(problem, x[np.isneginf(density.log_density(x))], logp.max() - 700, None)
 
 
 def _refuse_gaps(problem: Problem, x: Array, level: float, column: int | None) -> None:

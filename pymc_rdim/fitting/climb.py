@@ -24,7 +24,7 @@ class Climbers:
     """Positions, log densities and frames; ``regular`` marks those at a quadratic maximum."""
 
     x: Array
-    height: Array
+    logp: Array
     frame: Array
     regular: Array
     merged: Array
@@ -33,7 +33,7 @@ class Climbers:
 def climb(
     problem: Problem,
     x: Array,
-    height: Array,
+    logp: Array,
     frame: Array,
     is_known: Callable[[Array, Array], Array] | None = None,
     least_log_mass: float = -np.inf,
@@ -43,13 +43,13 @@ def climb(
     A climber is dropped, as ``merged``, where ``is_known`` says so, or once it is only creeping
     towards a mode with far less than ``least_log_mass``.
     """
-    return _Ascent(problem, x, height, frame).run(is_known, least_log_mass)
+    return _Ascent(problem, x, logp, frame).run(is_known, least_log_mass)
 
 
 class _Ascent:
-    def __init__(self, problem: Problem, x: Array, height: Array, frame: Array) -> None:
+    def __init__(self, problem: Problem, x: Array, logp: Array, frame: Array) -> None:
         count, size = x.shape
-        self.problem, self.x, self.height = problem, x.copy(), height.copy()
+        self.problem, self.x, self.logp = problem, x.copy(), logp.copy()
         self.frame = np.array(np.broadcast_to(frame, (count, size, size)))
         self.exact = size**2 * problem.cost > 2e-3 and problem.gradient(x[:1]) is not None
         cheap = size**2 * problem.cost < 3e-4
@@ -71,7 +71,7 @@ class _Ascent:
         pace = np.zeros(count)
         for iteration in range(120 + 2 * size):
             if is_known is not None:
-                merged |= active & is_known(self.x, self.height)
+                merged |= active & is_known(self.x, self.logp)
                 active &= ~merged
             rows = np.flatnonzero(active)
             if not rows.size:
@@ -95,19 +95,19 @@ class _Ascent:
             active[rows] = ~regular[rows] & (stalls[rows] < 4) & ~lost
             pace[rows] = np.maximum(0.4 * pace[rows], gain)
             if iteration >= 6:
-                hope = self.height[rows] + 30 * pace[rows] + 5 * promise + size
+                hope = self.logp[rows] + 30 * pace[rows] + 5 * promise + size
                 hope += np.linalg.slogdet(self.frame[rows])[1]
                 merged[rows] = active[rows] & fresh & ~growing & (hope < least_log_mass)
                 active &= ~merged
             if is_known is None and regular.any():
                 # Once one has arrived, those far below it can finish against its curvature.
-                active &= self.height > self.height[regular].max() - size
-        return Climbers(self.x, self.height, self.frame, regular, merged)
+                active &= self.logp > self.logp[regular].max() - size
+        return Climbers(self.x, self.logp, self.frame, regular, merged)
 
     def _measure(self, rows: Array, fresh: Array) -> tuple[Array, Array]:
         """Update the frames; return the slope in the new frame and the curvatures in the old."""
         size = self.x.shape[1]
-        noise = 1e3 * self.problem.space.resolution * np.abs(self.height[rows])
+        noise = 1e3 * self.problem.space.resolution * np.abs(self.logp[rows])
         noise += 30 * self.problem.roughness
         spacing = np.maximum(STENCIL, np.sqrt(noise))
         differences = self._from_gradients if self.exact else self._from_values
@@ -141,7 +141,7 @@ class _Ascent:
         return slope, (hessian + hessian.swapaxes(1, 2)) / 2
 
     def _from_values(self, rows: Array, fresh: Array, spacing: Array) -> tuple[Array, Array]:
-        x, height, size = self.x[rows, None], self.height[rows, None], self.x.shape[1]
+        x, logp, size = self.x[rows, None], self.logp[rows, None], self.x.shape[1]
         # Between Hessians, a short one-sided difference is accurate enough and half the price.
         spacing = np.where(fresh, spacing, spacing / 20)[:, None]
         axes = spacing[:, None] * self.frame[rows].swapaxes(1, 2)
@@ -149,8 +149,8 @@ class _Ascent:
         extra = np.concatenate([-axes[fresh], axes[fresh][:, left] + axes[fresh][:, right]], axis=1)
         points = [(x + axes).reshape(-1, size), (x[fresh] + extra).reshape(-1, size)]
         values = self.problem.log_density(np.concatenate(points))
-        up = values[: axes.shape[0] * size].reshape(-1, size) - height
-        rest = values[up.size :].reshape(extra.shape[:2]) - height[fresh]
+        up = values[: axes.shape[0] * size].reshape(-1, size) - logp
+        rest = values[up.size :].reshape(extra.shape[:2]) - logp[fresh]
         down, corners = rest[:, :size], rest[:, size:]
         slope = np.where(np.isfinite(up), up + spacing**2 / 2, 0.0)
         up = up[fresh]
@@ -174,7 +174,7 @@ class _Ascent:
         reach = (np.abs(direction) / self.problem.reference.scale).max(axis=1)
         limit = self.radius[rows] / reach
         unit = np.minimum(1.0, limit)
-        best, length = self.height[rows].copy(), np.zeros(len(rows))
+        best, length = self.logp[rows].copy(), np.zeros(len(rows))
 
         def attempt(lengths: Array) -> None:
             """Try step lengths with shape (climber, attempt); zero means none."""
@@ -201,8 +201,8 @@ class _Ascent:
             attempt(first)
             failed = (length == 0) & ~finishing
             attempt(np.hstack([scaled(shorter, failed), scaled(longer, length > 2 * unit)]))
-        gain = best - self.height[rows]
+        gain = best - self.logp[rows]
         self.x[rows] += length[:, None] * direction
-        self.height[rows], self.step[rows] = best, length[:, None] * slope
+        self.logp[rows], self.step[rows] = best, length[:, None] * slope
         self.radius[rows] *= np.where(length * 2.6 > limit, 2.5, 1.0)
         return gain

@@ -37,8 +37,8 @@ def fit(problem: Problem, rng: Rng) -> Envelope:
     # A small model needs its groups only for the funnel that a prior with unknown parameters makes.
     has_use = problem.size > SMALL_SIZE or problem.is_nested
     if is_large or (has_use and problem.cost < 1e-2):
-        x, height = finite_points(problem, rng)
-        start = x[0] if np.isfinite(height[0]) else x[height.argmax()]
+        x, logp = finite_points(problem, rng)
+        start = x[0] if np.isfinite(logp[0]) else x[logp.argmax()]
         if (groups := find_groups(problem, start, rng)) is not None:
             is_discrete = problem.space.is_integer[groups.members].any()
             integrator = Enumerator(groups) if is_discrete else NormalMatcher(groups, start)
@@ -97,7 +97,7 @@ def _frozen(
         unreached_mass=max(plan.unreached_mass, 1 / pool.size if pool.size < 30 else 0.0),
     )
     centre = np.zeros(problem.size) if problem.angle_centre is None else problem.angle_centre
-    landmarks = np.column_stack([pool.x[rows], pool.height[rows]])
+    landmarks = np.column_stack([pool.x[rows], pool.logp[rows]])
     return Envelope(problem.space, density, plan.log_c, report, centre, walk, landmarks)
 
 
@@ -119,7 +119,7 @@ def assess(problem: Problem, density: Density, log_c: float | None, rng: Rng) ->
         )
 
     def planned() -> Plan:
-        ratios = pool.height - pool.log_density(density)
+        ratios = pool.logp - pool.log_density(density)
         seconds, weights = problem.cost + density.cost, normalise(pool.log_weights)
         return choose_constant(ratios, weights, pool.log_evidence, seconds, DRAW_SECONDS, log_c)
 
@@ -131,7 +131,7 @@ def assess(problem: Problem, density: Density, log_c: float | None, rng: Rng) ->
     ):
         pool.add(cover(suspects, _bulk_of(pool)), count // 2)
     plan = planned()
-    excess = pool.height - pool.log_density(density) - level
+    excess = pool.logp - pool.log_density(density) - level
     plan = replace(
         plan, unreached_mass=float(normalise(pool.log_weights) @ (excess > np.log(UNREACHED)))
     )
@@ -157,27 +157,27 @@ def with_constant(envelope: Envelope, log_c: float | None) -> Envelope:
 
 def fits_target(problem: Problem, envelope: Envelope) -> bool:
     """Say whether the density is still what it was when the envelope was fitted."""
-    heights = problem.log_density(envelope.landmarks[:, :-1])
+    logps = problem.log_density(envelope.landmarks[:, :-1])
     tolerance = 1e3 * problem.space.resolution
-    return bool(np.allclose(heights, envelope.landmarks[:, -1], rtol=tolerance, atol=1e-3))
+    return bool(np.allclose(logps, envelope.landmarks[:, -1], rtol=tolerance, atol=1e-3))
 
 
 def reveals_mass(problem: Problem, envelope: Envelope, hint: Array) -> bool:
     """Say whether climbing from a point leads to mass that the envelope does not reach."""
     level = envelope.landmarks[:, -1].min() - 2
 
-    def log_weight(x: Array, height: Array) -> Array:
+    def log_weight(x: Array, logp: Array) -> Array:
         x = problem.space.wrapped(x, envelope.angle_centre)
-        return height - envelope.density.log_density(x) - envelope.log_c
+        return logp - envelope.density.log_density(x) - envelope.log_c
 
-    x, height = hint[None], problem.log_density(hint[None])
-    if not np.isfinite(height[0]):
+    x, logp = hint[None], problem.log_density(hint[None])
+    if not np.isfinite(logp[0]):
         return False
     if not problem.space.is_integer.any() and problem.size <= MAX_JOINT_SIZE:
         frame = np.diag(0.1 * problem.reference.scale)
-        end = climb(problem, x, height, frame, lambda x, h: (h > level) & (log_weight(x, h) < 1))
-        x, height = end.x, end.height
+        end = climb(problem, x, logp, frame, lambda x, h: (h > level) & (log_weight(x, h) < 1))
+        x, logp = end.x, end.logp
         if end.regular[0]:
-            peak = Peak(height[0], StudentT.from_frame(x[0], end.frame[0], 10), True)
+            peak = Peak(logp[0], StudentT.from_frame(x[0], end.frame[0], 10), True)
             level = -np.inf if peak.log_mass > envelope.report.log_evidence - NEGLIGIBLE else np.inf
-    return bool(height[0] > level - 10 and log_weight(x, height)[0] > np.log(UNREACHED))
+    return bool(logp[0] > level - 10 and log_weight(x, logp)[0] > np.log(UNREACHED))

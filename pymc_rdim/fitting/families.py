@@ -67,17 +67,17 @@ def mixture_components(x: Array, weights: Array, bulks: Mixture, most: int) -> l
 
 
 def stack(
-    candidates: Sequence[Density], x: Array, height: Array, weights: Array, most: int
+    candidates: Sequence[Density], x: Array, logp: Array, weights: Array, most: int
 ) -> Mixture:
     """Weigh candidates so as to minimise E[√(π/h)] under π, and drop those that add little.
 
     The root punishes gaps in h more than a log would, without letting one point decide.
     """
     rows = weights > 1e-4 / len(weights)
-    x, height, weights = x[rows], height[rows], weights[rows]
+    x, logp, weights = x[rows], logp[rows], weights[rows]
     logs = np.array([candidate.log_density(x) for candidate in candidates])
     level = log_sum_exp(logs, axis=0)
-    ratio = np.nan_to_num(height - level, posinf=0.0)
+    ratio = np.nan_to_num(logp - level, posinf=0.0)
     densities, need = (
         np.nan_to_num(np.exp(logs - level)),
         weights * np.exp((ratio - ratio.max()) / 2),

@@ -96,18 +96,18 @@ def _mass_past_edges(problem: Problem, density: Linear, pool: Pool, rng: Rng) ->
     """
     grouped = density.base
     assert isinstance(grouped, Grouped)
-    field, rows = grouped.members[0], np.flatnonzero(pool.height > pool.height.max() - 9)
+    field, rows = grouped.members[0], np.flatnonzero(pool.logp > pool.logp.max() - 9)
     axes, mass = density.basis[np.ix_(field, field)], 0.0
-    log_volume = np.linalg.slogdet(axes)[1]  # The pool's heights are in the axes' units.
+    log_volume = np.linalg.slogdet(axes)[1]  # The pool's logps are in the axes' units.
     for row in {*rows[pool.x[rows].argmin(axis=0)], *rows[pool.x[rows].argmax(axis=0)]}:
         z = grouped.complete(rng, np.tile(pool.x[row], (20, 1)))[:, field]
         start = density.origin[field] + axes @ z.mean(axis=0)
         peak = _peak(_given(problem, grouped.shared, pool.x[row]), start, axes * z.std(axis=0))
         laplace = StudentT.from_frame(peak.x[0], peak.frame[0], 10)
-        excess = Peak(peak.height[0], laplace, True).log_mass - log_volume - pool.height[row]
+        excess = Peak(peak.logp[0], laplace, True).log_mass - log_volume - pool.logp[row]
         _log.debug("field: excess %.2f at %s", excess, pool.x[row])
         if peak.regular[0] and excess > MOST_EXCESS:
-            mass += np.exp(min(0.0, pool.height[row] + excess - pool.height.max()))
+            mass += np.exp(min(0.0, pool.logp[row] + excess - pool.logp.max()))
     return mass / (1 + mass)
 
 
@@ -157,12 +157,12 @@ class AxisMatcher(NormalMatcher):
         log_density, size = groups.problem.log_density, groups.problem.size
         z, scale = np.zeros((len(shared), size)), np.ones((len(shared), len(field)))
         z[:, groups.shared], rows = shared, np.arange(len(z))
-        height, axes = log_density(z), np.eye(size)[field]
+        logp, axes = log_density(z), np.eye(size)[field]
         for _ in range(8):
             steps = scale[rows, :, None] * axes
             up, down = (
                 log_density(np.concatenate(z[rows, None] + side * steps)).reshape(len(rows), -1)
-                - height[rows, None]
+                - logp[rows, None]
                 for side in (1, -1)
             )
             change = np.fmax(-(up + down), 1e-6).clip(max=1e12) ** -0.5
@@ -170,12 +170,12 @@ class AxisMatcher(NormalMatcher):
             scale[rows] *= change
             z[np.ix_(rows, field)] += scale[rows] * slope
             # The parabolas' own peak is not to be trusted: far out, it is all rounding error.
-            promised = height[rows] + (slope**2).sum(axis=1) / 2
-            height[rows] = log_density(z[rows])
-            rows = rows[np.isfinite(height[rows]) & (np.abs(height[rows] - promised) > 0.05)]
+            promised = logp[rows] + (slope**2).sum(axis=1) / 2
+            logp[rows] = log_density(z[rows])
+            rows = rows[np.isfinite(logp[rows]) & (np.abs(logp[rows] - promised) > 0.05)]
             if not rows.size:
                 break
-        log_masses = np.column_stack([np.log(scale * np.sqrt(2 * np.pi)), height])
+        log_masses = np.column_stack([np.log(scale * np.sqrt(2 * np.pi)), logp])
         return z[:, field, None], scale[..., None, None], log_masses
 
     def _locations(

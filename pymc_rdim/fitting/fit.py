@@ -23,9 +23,9 @@ USELESS = 0.03  # Below this importance efficiency, Laplace's approximation is n
 
 def begin(problem: Problem, rng: Rng) -> Refinement:
     """Find where the mass is, and draw a first round of trials there."""
-    x, height = finite_points(problem, rng)
-    seeds = x[np.argsort(-height)[: min(8, np.isfinite(height).sum())]]
-    survey = None if problem.space.is_integer.any() else search(problem, x, height, rng)
+    x, logp = finite_points(problem, rng)
+    seeds = x[np.argsort(-logp)[: min(8, np.isfinite(logp).sum())]]
+    survey = None if problem.space.is_integer.any() else search(problem, x, logp, rng)
     best = seeds[0] if survey is None else survey.peaks[0].laplace.mean
     problem = replace(problem, angle_centre=problem.space.wrapped(best))
     peaks = [] if survey is None else _peaks(problem, survey)
@@ -79,9 +79,9 @@ def _weigh_outliers(refinement: Refinement, survey: Survey | None) -> None:
     places = [(x, bulk.factor * scale) for x in problem.starts for scale in (0.05, 0.5)]
     places += [(p.laplace.mean, p.laplace.factor) for p in (survey.heavy if survey else [])]
     x = problem.space.wrapped(np.array([x for x, _ in places]), problem.angle_centre)
-    height = problem.log_density(x)
-    excess = height - refinement.density.log_density(x) - pool.log_evidence
-    missed = np.flatnonzero((excess > np.log(100)) & (height > np.median(pool.height) - 10))
+    logp = problem.log_density(x)
+    excess = logp - refinement.density.log_density(x) - pool.log_evidence
+    missed = np.flatnonzero((excess > np.log(100)) & (logp > np.median(pool.logp) - 10))
     if missed.size:
         refinement.explore(Mixture.of((1, StudentT(x[i], places[i][1], 4.0)) for i in missed))
 

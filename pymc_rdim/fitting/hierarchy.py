@@ -72,9 +72,9 @@ def _given_shared(
     labels, conditionals = nearest(regions, pool.x), []
     for label, region in enumerate(regions):
         rows = _design(pool, (labels == label) & ~pool.held_out, 200 + 5 * len(pairs), rng)
-        design, height = pool.x[rows], pool.height[rows]
-        centre = design[height.argmax()] if marginal.problem.space.is_integer.any() else region.mean
-        regress = _regressor(pairs, design, np.exp((height - height.max()) / 3), region)
+        design, logp = pool.x[rows], pool.logp[rows]
+        centre = design[logp.argmax()] if marginal.problem.space.is_integer.any() else region.mean
+        regress = _regressor(pairs, design, np.exp((logp - logp.max()) / 3), region)
         conditional = integrator.conditional(design, centre, regress, rng)
         if conditional is None:
             return None
@@ -86,7 +86,7 @@ def _given_shared(
     weights = normalise(pool.log_weights[rows])
     trials = (density.complete(rng, pool.x[rows]) for _ in range(3))
     ratios = [groups.problem.log_density(x) - density.log_conditional(x) for x in trials]
-    deficit = np.max(ratios, axis=0) - pool.height[rows]
+    deficit = np.max(ratios, axis=0) - pool.logp[rows]
     typical = deficit[resample(weights, 200, rng)]
     spread = np.median(np.abs(typical - np.median(typical)))
     missed = ~(deficit > np.median(typical) - 3 - 6 * spread)
@@ -114,7 +114,7 @@ def fit_hierarchy(integrator: Enumerator | NormalMatcher, rng: Rng) -> Hierarchy
     if not pool.add(density, int(np.clip(0.03 / (problem.cost + density.cost), TRIALS, 20_000))):
         return None
     plan = choose_constant(
-        pool.height - pool.log_density(density),
+        pool.logp - pool.log_density(density),
         normalise(pool.log_weights),
         pool.log_evidence,
         problem.cost + 2 * density.cost,
@@ -140,8 +140,8 @@ def _pairs(space: Space) -> Array:
 
 
 def _design(pool: Pool, inside: Array, count: int, rng: Rng) -> Array:
-    """Pick trials of φ in a region, spread evenly over the heights that can matter."""
-    drop = pool.height[inside].max() - pool.height
+    """Pick trials of φ in a region, spread evenly over the logps that can matter."""
+    drop = pool.logp[inside].max() - pool.logp
     rows = np.flatnonzero(inside & (drop < 11 + pool.x.shape[1]))
     levels = drop[rows].astype(int)
     chance = 1 / np.sqrt(np.bincount(levels)[levels])
@@ -155,8 +155,8 @@ def _corrected(problem: Problem, density: Grouped, marginal: Refinement, rng: Rn
         return density
     shared, weights = pool.x[:, density.shared], normalise(pool.log_weights)
     bulks = families.refit_bulks(marginal.bulks, shared, weights)
-    height = pool.log_weights + marginal.density.log_density(shared)
-    core = families.stack([marginal.core, bulks], shared, height, weights, 2)
+    logp = pool.log_weights + marginal.density.log_density(shared)
+    core = families.stack([marginal.core, bulks], shared, logp, weights, 2)
     return replace(
         density, marginal=families.defended(Mixture.of([(3, core), (1, marginal.core)]), bulks)
     )

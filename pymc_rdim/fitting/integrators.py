@@ -84,10 +84,10 @@ class NormalMatcher:
 
     def _solve(self, shared: Array) -> tuple[Array, Array, Array]:
         centre, frame, log_masses = self._newton(shared, self._centre, self._frame)
-        heights = np.fmax(log_masses.sum(axis=1), -np.inf)
-        if heights.max() > self._best:
-            best = heights.argmax()
-            self._best, self._centre, self._frame = heights[best], centre[best], frame[best]
+        logps = np.fmax(log_masses.sum(axis=1), -np.inf)
+        if logps.max() > self._best:
+            best = logps.argmax()
+            self._best, self._centre, self._frame = logps[best], centre[best], frame[best]
         return centre, frame, log_masses
 
     def log_marginal(self, shared: Array) -> Array:
@@ -170,9 +170,9 @@ class NormalMatcher:
                 np.tile(shared[rows], (len(stencil), 1)), np.concatenate(points)
             )
             terms = terms.reshape(len(stencil), len(rows), -1)
-            height = terms[0, :, :-1]
+            logp = terms[0, :, :-1]
             rises = np.moveaxis(
-                np.nan_to_num(terms[1:, :, :-1] - height, nan=0).clip(-1e8, 1e8), 0, -1
+                np.nan_to_num(terms[1:, :, :-1] - logp, nan=0).clip(-1e8, 1e8), 0, -1
             )
             up, down, corners = np.split(rises, [effects, 2 * effects], axis=-1)
             precision = -(up + down)[..., None] * unit
@@ -185,7 +185,7 @@ class NormalMatcher:
             step = slope.clip(-4 * 2.0**sweep, 4 * 2.0**sweep)
             centre[rows] += np.einsum("rgab,rgb->rga", frame[rows], step)
             log_volume = np.log(np.einsum("rgaa->rga", frame[rows])).sum(axis=-1)
-            log_masses[rows, :-1] = height + (slope**2).sum(axis=-1) / 2 + log_volume
+            log_masses[rows, :-1] = logp + (slope**2).sum(axis=-1) / 2 + log_volume
             log_masses[rows, -1] = terms[0, :, -1]
             unsettled = np.maximum(np.abs(slope), np.abs(np.einsum("rgaa->rga", change) - 1))
             rows = rows[

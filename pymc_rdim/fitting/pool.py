@@ -22,7 +22,7 @@ class Pool:
 
     Attributes
     ----------
-    x, height, log_weights : array
+    x, logp, log_weights : array
         The trials with positive density.
     held_out : array of bool
         Trials that no density is fitted to, so that they can judge between densities.
@@ -35,7 +35,7 @@ class Pool:
         # For each round: its proposal, how many trials it drew, and how many of them are here.
         self._rounds: list[tuple[Density, int, int]] = []
         self._known: WeakKeyDictionary[Density, Array] = WeakKeyDictionary()
-        self.x, self.height = np.empty((0, problem.size)), np.empty(0)
+        self.x, self.logp = np.empty((0, problem.size)), np.empty(0)
         self.held_out, self.fresh = np.empty(0, bool), np.empty(0, bool)
 
     def log_density(self, density: Density) -> Array:
@@ -55,21 +55,21 @@ class Pool:
     def add(self, density: Density, count: int) -> float:
         """Draw and evaluate trials; return their effective sample size per trial."""
         x = self._problem.space.rounded(density.sample(self._rng, count))
-        height = self._problem.log_density(x)
-        alive = np.isfinite(height)
-        x, height = x[alive], height[alive]
+        logp = self._problem.log_density(x)
+        alive = np.isfinite(logp)
+        x, logp = x[alive], logp[alive]
         if not len(x):
             return 0.0
         old = self._rounds.pop(0)[2] if len(self._rounds) == WINDOW else 0
         self._known = WeakKeyDictionary({key: logs[old:] for key, logs in self._known.items()})
         self._rounds.append((density, count, len(x)))
-        self.x, self.height = np.concatenate([self.x[old:], x]), np.r_[self.height[old:], height]
+        self.x, self.logp = np.concatenate([self.x[old:], x]), np.r_[self.logp[old:], logp]
         self.held_out = np.r_[self.held_out[old:], np.arange(len(x)) % 3 == 0]
         self.fresh = np.r_[self.fresh[old:], np.ones(len(x), bool)]
         proposals = np.array([np.log(drawn) + self.log_density(q) for q, drawn, _ in self._rounds])
         # Rounding can leave a far trial where its own proposal is zero.
-        self.log_weights = _finite(self.height - log_sum_exp(proposals, axis=0))
-        return effective_size(normalise(_finite(height - proposals[-1, -len(x) :]))) / count
+        self.log_weights = _finite(self.logp - log_sum_exp(proposals, axis=0))
+        return effective_size(normalise(_finite(logp - proposals[-1, -len(x) :]))) / count
 
     @property
     def log_evidence(self) -> float:

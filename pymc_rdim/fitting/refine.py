@@ -102,7 +102,7 @@ class Refinement:
         """Choose c for a density, by default the present one, from trials it was not fitted to."""
         density = density or self.density
         rows, weights = self.pool.judges()
-        log_ratios = (self.pool.height - self.pool.log_density(density))[rows]
+        log_ratios = (self.pool.logp - self.pool.log_density(density))[rows]
         fixed = DRAW_SECONDS * (3 if self.is_hard else 1) + 0.2 * self.problem.cost
         seconds = self.problem.cost + density.cost
         # Integers have rare configurations, which no sample of this size shows.
@@ -201,7 +201,7 @@ class Refinement:
                 candidates += families.transports(problem, cells, x, weights, turn)
             if self.is_hard:
                 # Components go where the present envelope falls short.
-                excess = pool.height - pool.log_density(self.density) - pool.log_evidence
+                excess = pool.logp - pool.log_density(self.density) - pool.log_evidence
                 x, weights = pool.training(most_rows, 0.5 * excess.clip(0, 6))
             candidates += families.mixture_components(x, weights, self.bulks, most)
         rows, weights = pool.judges()
@@ -210,7 +210,7 @@ class Refinement:
             fresh = candidates[len(self.core.components) :]
             self.core = Mixture.of([(0.3, self.core), *((0.7 / len(fresh), c) for c in fresh)])
         else:
-            stacked = families.stack(candidates, pool.x[rows], pool.height[rows], weights, 64)
+            stacked = families.stack(candidates, pool.x[rows], pool.logp[rows], weights, 64)
             # A light mode must not vanish because few judges fell in it.
             several = len(self.bulks.components) > 1
             self.core = Mixture.of([(1.0, stacked), (0.02 * several, self.bulks)])

@@ -25,16 +25,16 @@ def fit_screen(
 ) -> Screened | None:
     """Fit kernel ridge regression to the pool's log densities; the result is not yet normalised."""
     trend = Mixture.of((w, t.widened(1, 8.0)) for w, t in bulks.parts() if isinstance(t, StudentT))
-    height = pool.height - pool.log_evidence
+    logp = pool.logp - pool.log_evidence
     # The fit matters where the base proposes and the posterior is not far below it.
-    shortfall = height - pool.log_density(base)
+    shortfall = logp - pool.log_density(base)
     importance = np.exp(0.4 * np.minimum(shortfall, 0)) * (shortfall > -12)
-    importance /= 1 + np.maximum(np.median(height) - height, 0) / 2
+    importance /= 1 + np.maximum(np.median(logp) - logp, 0) / 2
     rows = rng.permutation(np.flatnonzero(importance > 0))[:MAX_ROWS]
     rows, tests = rows[~pool.held_out[rows]], rows[pool.held_out[rows]]
     if len(tests) < 60:
         return None
-    residual, root = height - pool.log_density(trend), np.sqrt(importance[rows])
+    residual, root = logp - pool.log_density(trend), np.sqrt(importance[rows])
     choices = []
     for width in np.sqrt(pool.x.shape[1] + 2) * np.array([1.0, 1.8]):
         wide = metric.widened(width, metric.df)

@@ -23,7 +23,7 @@ class Peak:
     ``compact`` if the quadratic still roughly holds two standard deviations away.
     """
 
-    height: float
+    logp: float
     laplace: StudentT
     regular: bool
     compact: bool = False
@@ -31,9 +31,7 @@ class Peak:
     @property
     def log_mass(self) -> float:
         """Laplace's estimate of the log of the mass."""
-        return (
-            self.height + self.laplace.log_volume + len(self.laplace.mean) / 2 * np.log(2 * np.pi)
-        )
+        return self.logp + self.laplace.log_volume + len(self.laplace.mean) / 2 * np.log(2 * np.pi)
 
 
 @dataclass
@@ -54,63 +52,59 @@ class Survey:
     def is_regular(self) -> bool:
         """Whether quadratic maxima account for everything that was seen to be high."""
         top = self.peaks[0]
-        rivals = self.heavy + [peak for peak in self.peaks if peak.height > top.height]
+        rivals = self.heavy + [peak for peak in self.peaks if peak.logp > top.logp]
         return all(peak.regular for peak in rivals)
 
     def _squared_radius(self, peak: Peak, x: Array) -> Array:
         return peak.laplace.squared_radius(self.problem.space.wrapped(x, peak.laplace.mean))
 
-    def is_known(self, x: Array, height: Array) -> Array:
+    def is_known(self, x: Array, logp: Array) -> Array:
         """Say which points lie in the bulk of a known mode, no higher than it predicts."""
         size, known = self.problem.size, np.zeros(len(x), bool)
         for peak in self.peaks:
             if peak.regular:
                 radius = self._squared_radius(peak, x)
                 inside = radius < size + 2 * np.sqrt(2 * size)
-                known |= inside & (height < peak.height - radius / 4 + 0.5)
+                known |= inside & (logp < peak.logp - radius / 4 + 0.5)
         return known
 
-    def surprise(self, x: Array, height: Array) -> Array:
+    def surprise(self, x: Array, logp: Array) -> Array:
         """Return each point's excess over the known modes' quadratics, as a share of their drop."""
-        parts = [peak.height - self._squared_radius(peak, x) / 2 for peak in self.peaks[:MAX_MODES]]
+        parts = [peak.logp - self._squared_radius(peak, x) / 2 for peak in self.peaks[:MAX_MODES]]
         predicted = log_sum_exp(np.array(parts), axis=0)
-        drop = max(peak.height for peak in self.peaks) - predicted
-        return np.nan_to_num((height - predicted) / (np.abs(drop) + 5), nan=-1.0)
+        drop = max(peak.logp for peak in self.peaks) - predicted
+        return np.nan_to_num((logp - predicted) / (np.abs(drop) + 5), nan=-1.0)
 
     def add(self, climbers: Climbers, finished: Array) -> list[Peak]:
         """Record where climbs ended; return the peaks that are new."""
         new = []
-        for i in np.lexsort((-climbers.height, ~climbers.regular)):
-            x, height = climbers.x[i : i + 1], climbers.height[i : i + 1]
+        for i in np.lexsort((-climbers.logp, ~climbers.regular)):
+            x, logp = climbers.x[i : i + 1], climbers.logp[i : i + 1]
             if not finished[i] or climbers.merged[i] or not np.isfinite(climbers.frame[i]).all():
                 continue
             laplace = StudentT.from_frame(x[0], climbers.frame[i], max(10, 2 * self.problem.size))
             repeated = any(self._squared_radius(peak, x)[0] < 1 for peak in self.peaks)
-            merged = not climbers.regular[i] and self.is_known(x, height)[0]
+            merged = not climbers.regular[i] and self.is_known(x, logp)[0]
             if np.isfinite(laplace.log_volume) and not repeated and not merged:
-                compact = climbers.regular[i] and self._is_compact(laplace, height[0])
-                new.append(
-                    Peak(float(height[0]), laplace, bool(climbers.regular[i]), bool(compact))
-                )
+                compact = climbers.regular[i] and self._is_compact(laplace, logp[0])
+                new.append(Peak(float(logp[0]), laplace, bool(climbers.regular[i]), bool(compact)))
                 self.peaks.append(new[-1])
         self.peaks.sort(key=lambda peak: -peak.log_mass)
         return new
 
-    def _is_compact(self, laplace: StudentT, height: float) -> bool:
+    def _is_compact(self, laplace: StudentT, logp: float) -> bool:
         axes, lengths, _ = np.linalg.svd(laplace.factor)
         offsets = 2 * (axes * lengths).T[:4]
-        drops = height - self.problem.log_density(
-            laplace.mean + np.concatenate([offsets, -offsets])
-        )
+        drops = logp - self.problem.log_density(laplace.mean + np.concatenate([offsets, -offsets]))
         return bool((drops.reshape(2, -1).min(axis=0) < 4).all())
 
-    def follow(self, x: Array, height: Array) -> list[Peak]:
+    def follow(self, x: Array, logp: Array) -> list[Peak]:
         """Climb from more points; return the new peaks."""
         frame = (
             self.peaks[0].laplace.factor if self.peaks[0].regular else _first_frame(self.problem)
         )
         floor = self.peaks[0].log_mass - 2 * NEGLIGIBLE if self.peaks[0].regular else -np.inf
-        climbers = climb(self.problem, x, height, frame, self.is_known, floor)
+        climbers = climb(self.problem, x, logp, frame, self.is_known, floor)
         return self.add(climbers, np.ones(len(x), bool))
 
 
@@ -136,16 +130,16 @@ def finite_points(problem: Problem, rng: Rng) -> tuple[Array, Array]:
     size = problem.size
     count = problem.affordable(0.002, min(32 + 8 * size, 256), 1000)
     x = np.concatenate([problem.starts, scatter(problem, rng, count)])
-    height = problem.log_density(x)
+    logp = problem.log_density(x)
     for attempt in range(1, 9):
-        if np.isfinite(height).any():
-            return x, height
+        if np.isfinite(logp).any():
+            return x, logp
         count = problem.affordable(0.2, 250, 2e6 / size)
         near = problem.starts[rng.integers(len(problem.starts), size=count)]
         spread = 10 ** rng.uniform(-attempt, attempt / 3, (count, 1)) * problem.reference.scale
         more = [near + spread * rng.standard_normal(near.shape), scatter(problem, rng, count)]
         x = np.concatenate([problem.starts, *more])
-        height = problem.log_density(x)
+        logp = problem.log_density(x)
     raise ModelError(
         f"The log density is -inf or NaN at the initial point ({problem.space.describe(x[0])}) "
         "and at thousands of points around it. Check the model with model.debug(), or give an "
@@ -157,28 +151,28 @@ def _first_frame(problem: Problem) -> Array:
     return np.diag(0.1 * problem.reference.scale)
 
 
-def first_peaks(problem: Problem, x: Array, height: Array) -> Survey:
+def first_peaks(problem: Problem, x: Array, logp: Array) -> Survey:
     """Climb from the starts and the best of the dispersed points."""
     problem.announce("searching for modes")
     climbs = 1 if problem.size > 30 else 2
-    chosen = np.union1d(np.arange(len(problem.starts)), np.argsort(-height)[:climbs])
-    chosen = chosen[np.isfinite(height[chosen])]
-    climbers = climb(problem, x[chosen], height[chosen], _first_frame(problem))
+    chosen = np.union1d(np.arange(len(problem.starts)), np.argsort(-logp)[:climbs])
+    chosen = chosen[np.isfinite(logp[chosen])]
+    climbers = climb(problem, x[chosen], logp[chosen], _first_frame(problem))
     survey = Survey(problem)
     paused = ~climbers.regular & climbers.regular.any()
     survey.add(climbers, ~paused)
     if paused.any():
-        survey.follow(climbers.x[paused], climbers.height[paused])
+        survey.follow(climbers.x[paused], climbers.logp[paused])
     if not survey.peaks:
-        best = chosen[np.argmax(height[chosen])]
+        best = chosen[np.argmax(logp[chosen])]
         laplace = StudentT(x[best], _first_frame(problem), 10.0)
-        survey.peaks.append(Peak(float(height[best]), laplace, regular=False))
+        survey.peaks.append(Peak(float(logp[best]), laplace, regular=False))
     return survey
 
 
-def search(problem: Problem, x: Array, height: Array, rng: Rng) -> Survey:
+def search(problem: Problem, x: Array, logp: Array, rng: Rng) -> Survey:
     """Find the modes, working harder for as long as new ones with mass turn up."""
-    survey, size = first_peaks(problem, x, height), problem.size
+    survey, size = first_peaks(problem, x, logp), problem.size
     quiet = 0
     for wave in range(MAX_WAVES):
         several = sum(peak.compact for peak in survey.heavy) > 1
@@ -189,9 +183,9 @@ def search(problem: Problem, x: Array, height: Array, rng: Rng) -> Survey:
         probes = np.concatenate(
             [scatter(problem, rng, count), _near_modes(survey, rng, count // 3)]
         )
-        heights = problem.log_density(probes)
+        logps = problem.log_density(probes)
         if wave == 0:
-            probes, heights = np.concatenate([x, probes]), np.concatenate([height, heights])
+            probes, logps = np.concatenate([x, probes]), np.concatenate([logp, logps])
         climbs = int(
             np.clip(
                 seconds / (problem.cost * 10 * size**2),
@@ -199,8 +193,8 @@ def search(problem: Problem, x: Array, height: Array, rng: Rng) -> Survey:
                 48,
             )
         )
-        chosen = _promising(survey, probes, heights, climbs, rng)
-        new = survey.follow(probes[chosen], heights[chosen]) if len(chosen) else []
+        chosen = _promising(survey, probes, logps, climbs, rng)
+        new = survey.follow(probes[chosen], logps[chosen]) if len(chosen) else []
         # A curved ridge has endless shallow maxima, which say nothing of other modes.
         found = any(
             (peak.compact or (peak.regular and wave < 2)) and peak in survey.heavy for peak in new
@@ -243,18 +237,18 @@ def _near_modes(survey: Survey, rng: Rng, count: int) -> Array:
     return np.stack([around, mirrored, permuted, among])[kind, np.arange(count)]
 
 
-def _promising(survey: Survey, x: Array, height: Array, count: int, rng: Rng) -> Array:
+def _promising(survey: Survey, x: Array, logp: Array, count: int, rng: Rng) -> Array:
     """Pick probes to climb from: the most surprising, the highest, and some at random."""
-    surprise = survey.surprise(x, height)
+    surprise = survey.surprise(x, logp)
     # A point that the known quadratics predict lies on their slopes.
-    open_rows = np.flatnonzero(np.isfinite(height) & (np.abs(surprise) > 0.01))
-    open_rows = open_rows[~survey.is_known(x[open_rows], height[open_rows])]
+    open_rows = np.flatnonzero(np.isfinite(logp) & (np.abs(surprise) > 0.01))
+    open_rows = open_rows[~survey.is_known(x[open_rows], logp[open_rows])]
     distance = np.min([survey._squared_radius(p, x[open_rows]) for p in survey.heavy], axis=0)
     distant = open_rows[distance > 36 + 4 * survey.problem.size]
     rankings = [
         open_rows[np.argsort(-surprise[open_rows])],
-        distant[np.argsort(-height[distant])],
-        rng.permutation(open_rows[height[open_rows] >= np.median(height)]),
+        distant[np.argsort(-logp[distant])],
+        rng.permutation(open_rows[logp[open_rows] >= np.median(logp)]),
     ]
     share = -(-count // 3)
     return np.unique(np.concatenate([ranking[:share] for ranking in rankings]))

@@ -18,11 +18,11 @@ def temper(problem: Problem, seeds: Array, rng: Rng) -> Array:
     walkers = Walkers(problem, x, problem.log_density(x), rng)
     power = 0.0
 
-    def score(x: Array, height: Array) -> Array:
-        return power * height + (1 - power) * reference.log_density(x)
+    def score(x: Array, logp: Array) -> Array:
+        return power * logp + (1 - power) * reference.log_density(x)
 
     for stage in range(MAX_STAGES):
-        gap = (1 - power) * (walkers.height - reference.log_density(walkers.x))
+        gap = (1 - power) * (walkers.logp - reference.log_density(walkers.x))
         alive = np.isfinite(gap).sum()
         # A late stage takes longer strides, so that the schedule always ends.
         weights, share = flattened(gap, alive * 0.5 * (1 - stage / MAX_STAGES))

@@ -28,7 +28,7 @@ class WalkStart:
         How many independent draws that covariance is worth.
     modes : Mixture or None
         One Student-t for each mode.
-    x, height : array
+    x, logp : array
         Typical points, with their log densities.
     """
 
@@ -36,7 +36,7 @@ class WalkStart:
     worth: float
     modes: Mixture | None
     x: Array
-    height: Array
+    logp: Array
     angle_centre: Array | float = 0.0
 
     @property
@@ -76,7 +76,7 @@ def find_start(problem: Problem, rng: Rng) -> WalkStart:
         pool.size,
         modes,
         pool.x[rows],
-        pool.height[rows],
+        pool.logp[rows],
         0.0 if centre is None else centre,
     )
 

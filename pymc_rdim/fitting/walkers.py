@@ -15,31 +15,31 @@ class Walkers:
 
     Attributes
     ----------
-    x, height : array
+    x, logp : array
         Positions and their log densities under π.
     """
 
-    def __init__(self, problem: Problem, x: Array, height: Array, rng: Rng) -> None:
-        self.problem, self.x, self.height, self.rng = problem, x, height, rng
+    def __init__(self, problem: Problem, x: Array, logp: Array, rng: Rng) -> None:
+        self.problem, self.x, self.logp, self.rng = problem, x, logp, rng
         self._score: Callable[[Array, Array], Array] | None = None
-        self._scores = height
+        self._scores = logp
         self._stride = 1.7 / np.sqrt(problem.size)
 
     def keep(self, rows: Array) -> None:
         """Replace the population by these rows of it."""
-        self.x, self.height, self._score = self.x[rows], self.height[rows], None
+        self.x, self.logp, self._score = self.x[rows], self.logp[rows], None
 
     def propose(self, new: Array, score: Callable[[Array, Array], Array]) -> Array:
-        """Offer each walker a position; ``score`` maps positions and heights to log targets."""
+        """Offer each walker a position; ``score`` maps positions and logps to log targets."""
         new = self.problem.space.rounded(new)
-        height = self.problem.log_density(new)
+        logp = self.problem.log_density(new)
         log_uniform = -self.rng.standard_exponential(len(new))
         if score is not self._score:
-            self._score, self._scores = score, score(self.x, self.height)
-        old_score, new_score = self._scores, score(new, height)
+            self._score, self._scores = score, score(self.x, self.logp)
+        old_score, new_score = self._scores, score(new, logp)
         accepted, _ = involutive.transition(old_score, new_score, 0.0, log_uniform)
         self.x = np.where(accepted[:, None], new, self.x)
-        self.height = np.where(accepted, height, self.height)
+        self.logp = np.where(accepted, logp, self.logp)
         self._scores = np.where(accepted, new_score, old_score)
         return accepted
 

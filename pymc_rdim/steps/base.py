@@ -15,9 +15,10 @@ from pymc.step_methods.compound import Competence, StepMethodState
 from rich.progress import TextColumn
 from rich.table import Column
 
+from pymc_rdim.model.target import Target
+from pymc_rdim.model.variables import value_variables
 from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.steps.compat import VersionedStep
-from pymc_rdim.target.target import Target, value_variables
 
 Point = dict[str, Array]
 Stats = dict[str, Any]

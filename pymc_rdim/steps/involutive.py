@@ -9,14 +9,14 @@ import pymc as pm
 
 from pymc_rdim.errors import ModelError
 from pymc_rdim.kernels import involutive
+from pymc_rdim.model.auxiliary import Auxiliary
+from pymc_rdim.model.fitted import numerics
+from pymc_rdim.model.involution import Involution, Move
+from pymc_rdim.model.proposal import Proposal
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
 from pymc_rdim.results.problems import involutive_problems
 from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
-from pymc_rdim.target.auxiliary import Auxiliary
-from pymc_rdim.target.fitted import numerics
-from pymc_rdim.target.involution import Involution, Move
-from pymc_rdim.target.proposal import Proposal
 
 BATCH = 1024
 
@@ -117,7 +117,7 @@ class InvolutiveMH(Step):
         self._others = [np.array(point[v.name], dtype=v.dtype) for v in self._proposal.others]
         target.context = [np.array(point[v.name], dtype=v.dtype) for v in target.others]
         with np.errstate(all="ignore"):
-            self._height = float(np.fmax(target.log_density(self._x[None])[0], -np.inf))
+            self._logp = float(np.fmax(target.log_density(self._x[None])[0], -np.inf))
 
     def _advance(self, point: Point, moved: bool) -> tuple[Point | None, Stats]:
         if self._proposal.others:
@@ -136,19 +136,19 @@ class InvolutiveMH(Step):
         result = self._proposal(
             self._x, self._auxiliary.draw_given(point) if z is None else z, self._others
         )
-        height, correction, reverses = result[-3:].tolist()
-        accepted, log_ratio = involutive.transition(self._height, height, correction, log_uniform)
-        if not reverses or not height < inf or log_ratio != log_ratio or correction == inf:
+        logp, correction, reverses = result[-3:].tolist()
+        accepted, log_ratio = involutive.transition(self._logp, logp, correction, log_uniform)
+        if not reverses or not logp < inf or log_ratio != log_ratio or correction == inf:
             accepted, log_ratio = False, -inf
         stats = {
             "involutive_accepted": accepted,
             "involutive_acceptance_probability": exp(log_ratio) if log_ratio < 0 else 1.0,
             "involutive_irreversible": not reverses,
-            "involutive_nan": height != height,
+            "involutive_nan": logp != logp,
         }
         if not accepted:
             return None, stats
-        self._x, self._height = result[:-3], height
+        self._x, self._logp = result[:-3], logp
         return self._values(), stats
 
     def _values(self) -> Point:
@@ -159,7 +159,7 @@ class InvolutiveMH(Step):
         }
 
     def _problems(self, stats: statistics.Statistics) -> dict[str, str]:
-        if self._height == -inf:
+        if self._logp == -inf:
             raise ModelError(
                 f"The chain found no positive density near {self._target.space.describe(self._x)}. "
                 "Give initvals where the density is positive."

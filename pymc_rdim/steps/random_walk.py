@@ -6,12 +6,12 @@ import numpy as np
 import pymc as pm
 
 from pymc_rdim.fitting.walk import Steps, WalkStart, find_start
+from pymc_rdim.model.involution import Move, walk_move
+from pymc_rdim.model.problem import as_problem, check_repeatable
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
 from pymc_rdim.steps.base import Point, Stats
 from pymc_rdim.steps.involutive import BATCH, InvolutiveMH
-from pymc_rdim.target.involution import Move, walk_move
-from pymc_rdim.target.problem import as_problem, check_repeatable
 
 TUNING_BATCH = 25
 
@@ -114,7 +114,7 @@ class InvolutiveRandomWalk(InvolutiveMH):
         if not len(walk.x):
             return None
         self._refresh(point | {v.name: target.point[v.name] for v in target.others})
-        if self._height > walk.height.min() - (2 if self.tune else 50):
+        if self._logp > walk.logp.min() - (2 if self.tune else 50):
             return None
         values = target.space.split(walk.x[self.rng.integers(len(walk.x), size=1)])
         return {name: value[0, ...] for name, value in zip(self._names, values, strict=True)}

@@ -8,19 +8,19 @@ from typing import Any, ClassVar
 import numpy as np
 import pymc as pm
 
-from pymc_rdim.chains.conditional import ConditionalChain
+from pymc_rdim.backend.graph import calls_user_code
+from pymc_rdim.chains.block import ConditionalChain
 from pymc_rdim.chains.independence import Draws, IndependenceChain, burn_in
 from pymc_rdim.envelopes.envelope import Envelope
-from pymc_rdim.fitting.conditional import unadapted
+from pymc_rdim.fitting.block_adaptation import unadapted
 from pymc_rdim.fitting.constant import UNREACHED
 from pymc_rdim.fitting.envelope import reveals_mass
+from pymc_rdim.model.fitted import Fitted, checked_log_c, fit_target, numerics
+from pymc_rdim.model.prior_mass import PriorMass, prior_mass
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
 from pymc_rdim.results.problems import fit_problems, rejection_problems
 from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
-from pymc_rdim.target.fitted import Fitted, checked_log_c, fit_target, numerics
-from pymc_rdim.target.graph import calls_user_code
-from pymc_rdim.target.prior_mass import PriorMass, prior_mass
 
 _log = logging.getLogger("pymc.rdim")
 

@@ -12,8 +12,8 @@ from pymc_rdim.envelopes.student import Independent, StudentT
 from pymc_rdim.fitting.screen import normalised
 from pymc_rdim.fitting.students import fit_student
 from pymc_rdim.fitting.transport import fit_oblique, fit_triangular
-from pymc_rdim.target.problem import as_problem
-from pymc_rdim.target.target import Target
+from pymc_rdim.model.problem import as_problem
+from pymc_rdim.model.target import Target
 from tests.support import SIGMAS, drive, scale_model, values
 
 

@@ -8,11 +8,11 @@ from scipy import stats
 
 from benchmarks.judging import smallest_ess
 from pymc_rdim import InvolutiveMH, InvolutiveRandomWalk, ModelError, black_box, diagnose
+from pymc_rdim.backend.graph import prepare
+from pymc_rdim.backend.program import Program
+from pymc_rdim.calls.evaluator import Evaluator
 from pymc_rdim.kernels import involutive
-from pymc_rdim.target.evaluator import Evaluator
-from pymc_rdim.target.graph import prepare
-from pymc_rdim.target.jacobian import log_jacobian
-from pymc_rdim.target.program import Program
+from pymc_rdim.model.jacobian import log_jacobian
 from tests.support import (
     ALPHA,
     Recorder,

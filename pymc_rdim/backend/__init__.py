@@ -1,0 +1,1 @@
+"""A PyTensor graph as a batched function."""

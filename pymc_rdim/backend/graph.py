@@ -1,0 +1,356 @@
+"""The few graph rewrites that a log density needs before it is vectorised.
+
+PyTensor's full pipeline takes longer than sampling a small model does, so only its stabilising
+rewrites are run, and only on terms that can overflow.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pymc.logprob.utils import CheckParameterValue
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.ops import FromFunctionOp, ViewOp
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.fg import FunctionGraph
+from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.traversal import graph_inputs, toposort
+from pytensor.raise_op import CheckAndRaise
+from pytensor.scan.op import Scan
+from pytensor.tensor.basic import Alloc, AllocEmpty, MakeVector, ScalarFromTensor
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import All
+from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
+from pytensor.tensor.type import TensorType
+
+from pymc_rdim.backend.operations import elementwise, performer
+
+_SATURATING = (ps.Exp, ps.Expm1, ps.Sigmoid, ps.Erf, ps.Erfc, ps.Softplus)
+
+
+def core_op(node: Apply) -> Any:
+    """Return the node's Op, looking through ``Blockwise``."""
+    return getattr(node.op, "core_op", node.op)
+
+
+def is_opaque(op: Any) -> bool:
+    """Say whether an Op runs code of the user's, whose calls are taken to be costly."""
+    module = type(op).__module__
+    is_ours = module.startswith(("pytensor.", "pymc.")) and ".ode." not in module
+    return isinstance(op, FromFunctionOp) or not (is_ours or isinstance(op, HasInnerGraph))
+
+
+def is_lazy(op: Any) -> bool:
+    """Say whether an Op is ``ifelse``, whose module differs between PyTensor versions."""
+    return type(op).__name__ == "IfElse"
+
+
+def all_nodes(outputs: Iterable[Variable]) -> Iterator[Apply]:
+    """Yield every node behind the outputs, those of inner graphs included."""
+    for node in toposort(list(outputs)):
+        yield node
+        if isinstance(op := core_op(node), HasInnerGraph):
+            yield from all_nodes(op.inner_outputs)
+
+
+def calls_user_code(outputs: Iterable[Variable]) -> bool:
+    """Say whether any Op behind the outputs is opaque."""
+    return any(is_opaque(core_op(node)) for node in all_nodes(outputs))
+
+
+def shared_inputs(outputs: Sequence[Variable]) -> list[SharedVariable]:
+    """Return the shared tensors behind the outputs: the data that ``pm.set_data`` can change."""
+    found = (v for v in graph_inputs(outputs) if isinstance(v, SharedVariable))
+    return [v for v in found if hasattr(v.type, "dtype")]
+
+
+def scalar_op(variable: Variable) -> Any:
+    """Return the scalar Op that made an elementwise result, or None."""
+    return getattr(variable.owner.op, "scalar_op", None) if is_made_by(variable, Elemwise) else None
+
+
+def is_made_by(variable: Variable, op_type: Any) -> bool:
+    """Say whether the variable is the output of an Op of this type."""
+    return variable.owner is not None and isinstance(variable.owner.op, op_type)
+
+
+def is_lookup(variable: Variable) -> bool:
+    """Say whether the variable is ``x[indices]``, with integers that index the first axis."""
+    op, inputs = (variable.owner.op, variable.owner.inputs) if variable.owner else (None, [])
+    is_indexing = type(op).__name__.startswith("AdvancedSubtensor") and len(inputs) == 2
+    return is_indexing and len(getattr(op, "idx_list", [0])) == 1 and "int" in inputs[1].dtype
+
+
+def static_size(variable: Variable) -> int | None:
+    """Return the number of elements, if the type fixes it."""
+    shape = variable.type.shape
+    return None if None in shape else int(np.prod(shape))
+
+
+def constant(like: Variable, value: Any) -> Constant:
+    """Wrap a value, uncopied, in a constant that can stand for ``like``."""
+    if isinstance(like.type, TensorType) or hasattr(like.type, "dims"):
+        value = np.asarray(value, dtype=like.type.dtype)
+        return TensorType(like.type.dtype, value.shape).make_constant(value)
+    return like.type.make_constant(value)
+
+
+class Simplifier:
+    """Rebuilds graphs with constants folded, duplicates merged and inner graphs inlined.
+
+    Parameters
+    ----------
+    replacements : mapping
+        Variables to swap on the way.
+    rule : callable, optional
+        Given an Op and its rebuilt inputs, returns a replacement for its output, or None.
+    keep_symbolic : bool
+        Leave PyTensor's own named graphs whole, for its stabilising rewrites to recognise.
+    """
+
+    def __init__(
+        self,
+        replacements: Mapping[Variable, Variable] | None = None,
+        rule: Callable[[Any, list[Variable]], Variable | None] = lambda op, inputs: None,
+        keep_symbolic: bool = False,
+    ) -> None:
+        self._keep_symbolic = keep_symbolic
+        self._new = dict(replacements or {})
+        self._rule = rule
+        self._merged: dict[Any, Sequence[Variable]] = {}
+
+    def __call__(self, outputs: Sequence[Variable]) -> list[Variable]:
+        """Return the simplified outputs."""
+        for node in toposort(outputs, blockers=self._new):
+            inputs = [self._new.get(v, v) for v in node.inputs]
+            key = (node.op, *map(_identity, inputs))
+            if key not in self._merged:
+                self._merged[key] = self._rebuild(node, inputs)
+            for old, new in zip(node.outputs, self._merged[key], strict=True):
+                self._new.setdefault(old, new)
+        return [self._new.get(v, v) for v in outputs]
+
+    def _rebuild(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        op = node.op
+        if isinstance(op, OpFromGraph) and not (self._keep_symbolic and _is_symbolic(op)):
+            inner = Simplifier(dict(zip(op.inner_inputs, inputs, strict=True)), self._rule)
+            return inner(op.inner_outputs)
+        replacement = self._rule(op, inputs)
+        if replacement is None:
+            replacement = _shortcut(op, inputs)
+        if replacement is not None:
+            return [replacement] if replacement in inputs else self([replacement])
+        if all(isinstance(v, Constant) for v in inputs) and not (is_lazy(op) or _is_symbolic(op)):
+            values = _fold(node, [v.data for v in inputs])
+            return [constant(v, value) for v, value in zip(node.outputs, values, strict=True)]
+        # Remaking a node passes static shapes on, but these Ops insist on their input types.
+        if isinstance(op, Scan) or is_opaque(op):
+            inputs = [_retyped(old, new) for old, new in zip(node.inputs, inputs, strict=True)]
+        pairs = list(zip(node.inputs, inputs, strict=True))
+        if all(old is new for old, new in pairs) and type(node) is Apply:
+            return node.outputs
+        if op._output_type_depends_on_input_value or any(a.type != b.type for a, b in pairs):
+            outputs = op.make_node(*inputs).outputs
+        else:
+            outputs = Apply(op, inputs, [v.type() for v in node.outputs]).outputs
+        self._new.update(zip(outputs, outputs, strict=True))
+        return outputs
+
+
+def _is_symbolic(op: Any) -> bool:
+    return type(op).__name__ in ("Softmax", "LogSoftmax", "LogSumExp", "LogAddExp")
+
+
+def _retyped(old: Variable, new: Variable) -> Variable:
+    if isinstance(new, Constant) and isinstance(old.type, TensorType):
+        return new if old.type.in_same_class(new.type) else old.type.make_constant(new.data)
+    return new
+
+
+def _identity(variable: Variable) -> Any:
+    if isinstance(variable, Constant) and getattr(variable.data, "size", 0) == 1:
+        return variable.type, variable.data.tobytes()
+    return variable
+
+
+def _fold(node: Apply, values: list[Any]) -> Sequence[Any]:
+    if isinstance(node.op, AllocEmpty):
+        return [np.zeros([int(length) for length in values], node.op.dtype)]
+    with np.errstate(all="ignore"):
+        if isinstance(node.op, Elemwise):
+            return elementwise(node)(*values)
+        return performer(node)(*values)
+
+
+def _shortcut(op: Any, inputs: list[Variable]) -> Variable | None:
+    """Drop work whose result is known from types and constants alone."""
+    if isinstance(op, ViewOp):
+        return inputs[0]
+    if isinstance(op, DimShuffle) and is_made_by(inputs[0], DimShuffle):
+        inner = inputs[0].owner
+        order = [axis if axis == "x" else inner.op.new_order[axis] for axis in op.new_order]
+        return inner.inputs[0] if order == list(range(inner.inputs[0].ndim)) else None
+    if isinstance(op, Shape) and static_size(inputs[0]) is not None:
+        return pt.constant(np.array(inputs[0].type.shape, dtype="int64"))
+    if isinstance(op, Shape_i) and inputs[0].type.shape[op.i] is not None:
+        return pt.constant(np.int64(inputs[0].type.shape[op.i]))
+    if isinstance(op, SpecifyShape) and static_size(inputs[0]) is not None:
+        return inputs[0]
+    if isinstance(op, CheckAndRaise) and all(_always(v) for v in inputs[1:]):
+        return inputs[0]
+    if isinstance(op, Alloc) or isinstance(getattr(op, "scalar_op", None), ps.Second):
+        value = inputs[0 if isinstance(op, Alloc) else 1]
+        result = op(*inputs)
+        if static_size(result) is not None and isinstance(value, Constant):
+            return constant(result, np.broadcast_to(value.data, result.type.shape).copy())
+        return value if static_size(value) and value.type == result.type else None
+    if not isinstance(op, Elemwise):
+        return None
+    if isinstance(op.scalar_op, ps.Log) and isinstance(scalar_op(inputs[0]), ps.Exp):
+        exponent = inputs[0].owner.inputs[0]
+        return exponent if exponent.dtype == inputs[0].dtype else None
+    if isinstance(op.scalar_op, ps.Switch) and isinstance(inputs[0], Constant):
+        condition, *branches = inputs
+        if condition.data.all() or not condition.data.any():
+            chosen = branches[0 if condition.data.all() else 1]
+            return chosen if chosen.type == op(*inputs).type else None
+    return None
+
+
+def _always(condition: Variable) -> bool:
+    """Say whether a condition is constant, or bounds an exponential or a sigmoid trivially."""
+    if isinstance(condition, Constant):
+        return bool(np.all(condition.data))
+    comparison = scalar_op(condition)
+    if not isinstance(comparison, ps.GE | ps.LE):
+        return False
+    value, bound = condition.owner.inputs
+    if not isinstance(bound, Constant):
+        return False
+    if isinstance(comparison, ps.GE):
+        return isinstance(scalar_op(value), ps.Exp | ps.Sigmoid) and bool(np.all(bound.data <= 0))
+    return isinstance(scalar_op(value), ps.Sigmoid) and bool(np.all(bound.data >= 1))
+
+
+def _conjuncts(condition: Variable) -> list[Variable]:
+    """Split a condition into tensors that must each be true everywhere."""
+    if is_made_by(condition, ScalarFromTensor | All | MakeVector | DimShuffle):
+        return [part for v in condition.owner.inputs for part in _conjuncts(v)]
+    return [] if _always(condition) else [pt.as_tensor(condition)]
+
+
+def _guarded(value: Variable, conditions: Sequence[Variable], summed: bool) -> Variable:
+    """Replace a parameter check by −inf, which unlike the check holds for each row of a batch."""
+    for part in (part for condition in conditions for part in _conjuncts(condition)):
+        # In a value that is only summed, one failing element is as good as all.
+        aligned = summed and static_size(value) is not None and part.type.shape == value.type.shape
+        test = part if aligned else part.squeeze() if static_size(part) == 1 else part.all()
+        value = pt.switch(test, value, np.array(-np.inf, value.dtype))
+    return value
+
+
+def _can_overflow(term: Variable, harmless: Sequence[Variable]) -> bool:
+    return any(
+        "Softmax" in type(node.op).__name__
+        or (
+            isinstance(getattr(node.op, "scalar_op", None), _SATURATING)
+            and node.inputs[0] not in harmless
+        )
+        for node in toposort([term])
+    )
+
+
+def prepare(
+    outputs: Sequence[Variable],
+    replacements: Mapping[Variable, Variable],
+    *,
+    check_bounds: bool = True,
+    summed: bool = False,
+    harmless: Sequence[Sequence[Variable]] = (),
+) -> list[Variable]:
+    """Make graphs ready to vectorise, with shared data frozen at its present value.
+
+    Parameters
+    ----------
+    outputs : sequence of Variable
+    replacements : mapping
+        From the inputs to tensors with static shapes.
+    check_bounds : bool
+        Whether failed parameter checks give −inf, or are dropped.
+    summed : bool
+        Whether the outputs are terms of a log density.
+    harmless : sequence of sequences of Variable
+        For each output, new inputs whose exponential or sigmoid needs no stabilising, because it
+        is the user's own variable.
+    """
+    outputs = lower_dims(outputs)
+    data = {v: constant(v, v.get_value(borrow=True)) for v in shared_inputs(outputs)}
+
+    def drop(op: Any, inputs: list[Variable]) -> Variable | None:
+        # After lowering, the only casts left are on inputs, which are now plain tensors.
+        if type(op).__name__ == "TensorFromXTensor":
+            return (
+                constant(inputs[0], inputs[0].data)
+                if isinstance(inputs[0], Constant)
+                else inputs[0]
+            )
+        return inputs[0] if not check_bounds and _is_soft_check(op) else None
+
+    outputs = Simplifier(data | dict(replacements), drop, keep_symbolic=True)(outputs)
+    risky = [i for i, v in enumerate(outputs) if _can_overflow(v, harmless[i] if harmless else ())]
+    if risky:
+        # Without a compiler, folding constants cannot start a C build.
+        with pytensor.config.change_flags(cxx=""):
+            canonical = _rewritten([outputs[i] for i in risky], "canonicalize")
+            stable = _rewritten(
+                Simplifier(rule=_negation, keep_symbolic=True)(canonical), "stabilize"
+            )
+        for i, variable in zip(risky, stable, strict=True):
+            outputs[i] = variable
+    if summed:
+        outputs = [
+            _guarded(v.owner.inputs[0], v.owner.inputs[1:], summed=True)
+            if v.owner and _is_soft_check(v.owner.op)
+            else v
+            for v in outputs
+        ]
+    return Simplifier(rule=_batchable)(outputs)
+
+
+def lower_dims(outputs: Sequence[Variable]) -> list[Variable]:
+    """Restate ``pymc.dims`` graphs with plain tensors."""
+    outputs = [v.values if hasattr(v.type, "dims") else v for v in outputs]
+    has_dims = any("xtensor" in type(node.op).__module__ for node in toposort(outputs))
+    return _rewritten(outputs, "lower_xtensor") if has_dims else outputs
+
+
+def _rewritten(outputs: list[Variable], *passes: str) -> list[Variable]:
+    graph = FunctionGraph(outputs=outputs, clone=True, copy_inputs=False, copy_orphans=False)
+    return list(rewrite_graph(graph, include=passes, exclude=("scan",)).outputs)
+
+
+def _negation(op: Any, inputs: list[Variable]) -> Variable | None:
+    """Write −1·x as −x, the only form that some stabilising patterns match."""
+    if isinstance(getattr(op, "scalar_op", None), ps.Mul) and len(inputs) == 2:
+        factor, value = inputs
+        if isinstance(factor, Constant) and factor.data.size == 1 and factor.data.item() == -1:
+            return -value if value.type == op(*inputs).type else None
+    return None
+
+
+def _is_soft_check(op: Any) -> bool:
+    return isinstance(op, CheckParameterValue) and op.can_be_replaced_by_ninf
+
+
+def _batchable(op: Any, inputs: list[Variable]) -> Variable | None:
+    if _is_soft_check(op):
+        return _guarded(inputs[0], inputs[1:], summed=False)
+    if is_lazy(op) and len(inputs) == 3 and not calls_user_code(inputs):
+        same_shape = inputs[1].type.shape == inputs[2].type.shape
+        return pt.switch(*inputs) if same_shape and static_size(inputs[1]) is not None else None
+    return None

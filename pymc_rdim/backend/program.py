@@ -1,0 +1,265 @@
+"""A vectorised PyTensor graph, linked to NumPy without compiling anything."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.replace import vectorize_graph
+from pytensor.graph.traversal import toposort
+from pytensor.scan.op import Scan
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+
+from pymc_rdim.backend.blockwise import batched, with_one_batch_axis
+from pymc_rdim.backend.graph import core_op, is_lazy, is_opaque, prepare
+from pymc_rdim.backend.opaque import BlackBox, Calls
+from pymc_rdim.backend.operations import Operation, array_function, operation
+from pymc_rdim.backend.scans import batched_scan, can_carry_batch
+from pymc_rdim.calls.evaluator import Evaluator
+from pymc_rdim.numerics import Array
+
+CACHED_ELEMENTS = 2**17  # An intermediate of this size stays in the processor's cache.
+MAX_ELEMENTS = 2**21  # No intermediate grows past this, unless a single row does.
+_ARITHMETIC = frozenset(
+    "Add Sub Mul Neg Abs Sqr Pow Switch Cast Second Maximum Minimum GT GE LT LE EQ NEQ AND OR".split()  # noqa: E501, SIM905
+)
+
+
+class Program:
+    """Evaluates graphs for a batch of rows, a block at a time.
+
+    Parameters
+    ----------
+    inputs : sequence of Variable
+        Inputs that gain a leading batch axis.
+    outputs : sequence of Variable
+        Graphs from ``graph.prepare``.
+    evaluator : Evaluator
+        Runs the user's code and shares out blocks.
+    context : sequence of Variable
+        Inputs that are the same for every row.
+    compile_kwargs : dict, optional
+        If it names a mode, PyTensor compiles the vectorised graph in that mode.
+
+    Attributes
+    ----------
+    width : int
+        Elements of the largest intermediate, for one row. Zero before the first call.
+    cost, call_cost : float
+        Rough counts of nanoseconds for one row and for one block, from the graph's sizes.
+    looped : list of str
+        The Ops that run in a Python loop.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        evaluator: Evaluator,
+        context: Sequence[Variable] = (),
+        compile_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        self.width, self.cost, self.call_cost = 0, 0.0, 0.0
+        self.looped: list[str] = []
+        self.calls: list[Calls] = []
+        self._evaluator = evaluator
+        self._name = evaluator.new_name()
+        self._inner: list[Program] = []
+        self._n_batched = len(inputs)
+        batch = {v: pt.tensor(dtype=v.dtype, shape=(None, *v.type.shape)) for v in inputs}
+        vectorised = _vectorise(outputs, batch, context)
+        self._unbatched = [new.ndim == old.ndim for new, old in zip(vectorised, outputs)]  # noqa: B905
+        self._link([*batch.values(), *context], vectorised)
+        self._compiled, self._process = None, os.getpid()
+        if compile_kwargs and compile_kwargs.get("mode") is not None and not self.calls:
+            options = {**compile_kwargs, "on_unused_input": "ignore"}
+            self._compiled = pytensor.function([*batch.values(), *context], vectorised, **options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state | {"_process": os.getpid()}
+
+    @property
+    def _is_compiled(self) -> bool:
+        """Whether to use the compiled graph; JAX would deadlock in a forked process."""
+        if self._compiled is None or not self.width:
+            return False
+        return (
+            os.getpid() == self._process or "JAX" not in type(self._compiled.maker.linker).__name__
+        )
+
+    def _link(self, inputs: list[Variable], outputs: list[Variable]) -> None:
+        nodes = list(toposort(outputs))
+        slots = {v: i for i, v in enumerate(inputs)}
+        last_use = {v: node for node in nodes for v in node.inputs}
+        for variable in (*(v for node in nodes for v in node.outputs), *last_use, *outputs):
+            slots.setdefault(variable, len(slots))
+        self._initial = [v.data if isinstance(v, Constant) else None for v in slots]
+        self._results = [slots[v] for v in outputs]
+        self._steps = [
+            (
+                node,
+                self._operation(node),
+                _fetcher([slots[v] for v in node.inputs]),
+                slice(slots[node.outputs[0]], slots[node.outputs[-1]] + 1),
+                [slots[v] for v in node.inputs if last_use[v] is node and v not in outputs],
+            )
+            for node in nodes
+        ]
+
+    def _operation(self, node: Apply) -> Operation:
+        op = core_op(node)
+        if isinstance(node.op, Elemwise) and array_function(node.op.scalar_op) is None:
+            self.looped.append(str(op))
+        if is_opaque(op):
+            calls = Calls(node, self._evaluator)
+            self.calls.append(calls)
+            if isinstance(node.op, Blockwise):
+                return with_one_batch_axis(node, calls)
+            return lambda *values: [v[0] for v in calls(*(np.asarray(v)[None] for v in values))]
+        if not isinstance(node.op, Blockwise):
+            return operation(node)
+        if isinstance(op, Scan) and can_carry_batch(op):
+            return with_one_batch_axis(node, batched_scan(op, lambda args: self._step_of(op, args)))
+        return batched(node, lambda: self.looped.append(str(op)))
+
+    def _step_of(self, scan: Scan, values: list[Array]) -> Operation:
+        inputs = [pt.tensor(dtype=v.dtype, shape=v.shape[1:]) for v in values]
+        outputs = prepare(scan.inner_outputs, dict(zip(scan.inner_inputs, inputs, strict=True)))
+        inner = Program(inputs, outputs, self._evaluator)
+        inner.looped = self.looped
+        self.calls.extend(inner.calls)
+        self._inner.append(inner)
+        return inner.run
+
+    def run(self, *values: Array) -> list[Array]:
+        """Evaluate one block. A result that is the same for all rows has one row."""
+        memory: list[Any] = [*values, *self._initial[len(values) :]]
+        measuring = not self.width
+        for node, function, fetch, results, freed in self._steps:
+            memory[results] = function(*fetch(memory))
+            if measuring:
+                self._measure(node, fetch(memory), memory[results.start], len(values[0]))
+            for slot in freed:
+                memory[slot] = None
+        if measuring:
+            self.width = max(1, self.width, *(inner.width for inner in self._inner))
+        return [
+            np.asarray(memory[slot])[None] if unbatched else memory[slot]
+            for slot, unbatched in zip(self._results, self._unbatched)  # noqa: B905
+        ]
+
+    def _measure(self, node: Apply, inputs: Sequence[Any], output: Any, rows: int) -> None:
+        size, op = np.size(output) / rows, core_op(node)
+        if isinstance(op, DimShuffle):
+            return
+        self.call_cost += 3000
+        self.width = max(self.width, int(size))
+        name = type(getattr(op, "scalar_op", op)).__name__
+        if isinstance(op, Elemwise):
+            self.cost += size * (0.6 if name in _ARITHMETIC else 1.5 if name == "TrueDiv" else 6)
+        elif name == "Dot":
+            self.cost += size * (1 + inputs[0].shape[-1] / 10)
+        elif isinstance(op, Scan) and self._inner:
+            self.cost += float(np.max(inputs[0])) * (self._inner[-1].cost + 10)
+            self.call_cost += float(np.max(inputs[0])) * self._inner[-1].call_cost
+        elif name in ("Cholesky", "Solve", "MatrixInverse", "Det", "SLogDet"):
+            self.cost += np.size(inputs[0]) / rows * (8 + inputs[0].shape[-1] / 20)
+        else:
+            self.cost += 0.6 * max(size, np.size(inputs[0]) / rows if inputs else 0)
+        if str(op) in self.looped:
+            self.cost += 5000
+
+    def __call__(self, values: Sequence[Array], context: Sequence[Array] = ()) -> list[Array]:
+        """Evaluate any number of rows in bounded memory."""
+        rows = len(values[0])
+        if not self.width:
+            # Freeing one large array makes glibc keep its heap between blocks. Otherwise page
+            # faults on the intermediates cost more than the arithmetic.
+            np.empty(2 * MAX_ELEMENTS - 2**16)
+            first = self._blocks([[*(v[:1] for v in values), *context]])[0]
+            if rows == 1:
+                return first
+        # Loops and calls to the user's code have a cost per block, so they take large ones.
+        elements = MAX_ELEMENTS if self.calls or self._inner or self._compiled else CACHED_ELEMENTS
+        size = max(elements // self.width, min(16, MAX_ELEMENTS // self.width), 1)
+        size = min(size, 4096)
+        blocks = [[*(v[i : i + size] for v in values), *context] for i in range(0, rows, size)]
+        results: Sequence[Sequence[Array]]
+        if self.calls or self._compiled:
+            results = self._blocks(blocks)
+        else:
+            results = self._evaluator.map_blocks(
+                self._name, self._blocks, blocks, 1e-9 * self.cost * rows, bool(self.looped)
+            )
+        if len(results) == 1:
+            return list(results[0])
+        return [np.concatenate(column) for column in zip(*results, strict=True)]
+
+    def _blocks(self, blocks: Sequence[Sequence[Array]]) -> list[list[Array]]:
+        results = []
+        with np.errstate(all="ignore"):
+            for block in blocks:
+                rows = len(block[0])
+                outputs = self._run_compiled(block) if self._is_compiled else None
+                results.append(
+                    [
+                        v if len(v) == rows else np.broadcast_to(v, (rows, *v.shape[1:]))
+                        for v in outputs or self.run(*block)
+                    ]
+                )
+        return results
+
+    def _run_compiled(self, block: Sequence[Array]) -> list[Array]:
+        # JAX compiles again for every new shape, so batches are padded to few sizes.
+        assert self._compiled is not None
+        rows = len(block[0])
+        index = np.arange(max(8, 4 ** int(np.ceil(np.log2(rows) / 2)))) % rows
+        outputs = self._compiled(
+            *(v[index] for v in block[: self._n_batched]), *block[self._n_batched :]
+        )
+        return [
+            np.asarray(v)[None] if unbatched else np.asarray(v)[:rows]
+            for v, unbatched in zip(outputs, self._unbatched, strict=True)
+        ]
+
+
+def _fetcher(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """Return a function that takes these entries of a list, always as a sequence."""
+    if len(slots) > 1:
+        return itemgetter(*slots)
+    return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+
+
+def _vectorise(
+    outputs: Sequence[Variable], batch: dict[Variable, Variable], context: Sequence[Variable]
+) -> list[Variable]:
+    """Vectorise the graphs, or failing that wrap them whole as calls on one row."""
+    # A lazy branch may guard code that must not run, and a batch would run both sides.
+    if not any(is_lazy(node.op) for node in toposort(outputs)):
+        try:
+            return vectorize_graph(list(outputs), batch)
+        except (NotImplementedError, TypeError, ValueError):
+            pass
+    inputs = [*batch, *context]
+    return vectorize_graph([BlackBox(_OneRow(inputs, v), v.type)(*inputs) for v in outputs], batch)
+
+
+class _OneRow:
+    """A graph compiled for single points."""
+
+    # Compiled functions keep their working values, so threads must take turns.
+    _lock = threading.Lock()
+
+    def __init__(self, inputs: list[Variable], output: Variable) -> None:
+        mode = pytensor.compile.Mode("vm", "fast_compile")
+        self._function = pytensor.function(inputs, output, mode=mode, on_unused_input="ignore")
+
+    def __call__(self, *values: Array) -> Array:
+        with self._lock:
+            return self._function(*values)

@@ -1,0 +1,140 @@
+"""Sums of log-density terms, rearranged to touch large data as little as possible."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.graph.basic import Constant, Variable
+from pytensor.tensor.elemwise import CAReduce, DimShuffle
+from pytensor.tensor.math import Dot
+
+from pymc_rdim.backend.graph import Simplifier, is_lookup, scalar_op, static_size
+from pymc_rdim.backend.squares import sum_of_squares
+
+TILE = 8192  # Elements of a term that are evaluated together, so that a block stays in cache.
+WORTHWHILE = 100  # Smaller terms take longer to rearrange than to evaluate.
+
+
+def total(terms: Sequence[Variable], tiled: bool = True) -> Variable:
+    """Return a graph for the sum of every element of the terms."""
+    parts = []
+    for term in terms:
+        squares: list[Variable] = []
+        whole = _sum(term, squares)
+        tiles = _tiles(term) if tiled and not squares else [term]
+        parts += [whole] if len(tiles) == 1 else [_sum(tile, None) for tile in tiles]
+    return Simplifier()([added(parts)])[0]
+
+
+def added(parts: Sequence[Variable]) -> Variable:
+    """Return the sum of any number of scalars, in double precision."""
+    return (pt.add(*parts) if len(parts) > 1 else pt.as_tensor(*parts or [0.0])).astype("float64")
+
+
+def _tiles(term: Variable) -> list[Variable]:
+    size = static_size(term)
+    if size is None or size <= 2 * TILE or scalar_op(term) is None:
+        return [term]
+    length = term.type.shape[0]
+    step = -(-length // min(length, -(-size // TILE), 256))
+    return [_rows(term, slice(start, start + step)) for start in range(0, length, step)]
+
+
+def _rows(term: Variable, rows: slice) -> Variable:
+    """Return ``term[rows]``, with the slicing moved onto the data."""
+    length = term.type.shape[0]
+
+    @cache
+    def cut(value: Variable) -> Variable:
+        if value.type.shape[0] == 1 != length:
+            return value
+        if isinstance(value, Constant):
+            return pt.constant(value.data[rows])
+        if value.owner is None:
+            return value[rows]
+        op, inputs = value.owner.op, value.owner.inputs
+        if any(static_size(v) is None for v in inputs if hasattr(v.type, "shape")):
+            return value[rows]
+        if scalar_op(value) is not None:
+            return op(*map(cut, inputs))
+        if (
+            isinstance(op, Dot)
+            or (isinstance(op, DimShuffle) and op.new_order[0] == 0)
+            or (isinstance(op, CAReduce) and op.axis is not None and 0 not in op.axis)
+        ):
+            return op(cut(inputs[0]), *inputs[1:])
+        if is_lookup(value):
+            return op(inputs[0], cut(inputs[1]))
+        return value[rows]
+
+    return cut(term)
+
+
+def _sum(value: Variable, squares: list[Variable] | None) -> Variable:
+    """Sum a tensor. Unless ``squares`` is None, linear residuals are reduced and noted there."""
+    size, op = static_size(value), scalar_op(value)
+    if size == 1:
+        return value.squeeze().astype("float64")
+    if size is None or size < WORTHWHILE or op is None or not value.dtype.startswith("float"):
+        return value.sum(dtype="float64")
+    inputs = value.owner.inputs
+    if any(static_size(v) is None for v in inputs):
+        return value.sum(dtype="float64")
+
+    def spread(part: Variable) -> Variable:
+        repeats = size // (static_size(part) or 1)
+        return _sum(part, squares) if repeats == 1 else _sum(part, squares) * np.float64(repeats)
+
+    scalars = [v.squeeze() for v in inputs if static_size(v) == 1]
+    arrays = [v for v in inputs if static_size(v) != 1]
+    if isinstance(op, ps.Add | ps.Sub | ps.Neg):
+        return value.owner.op(*map(spread, inputs))
+    if isinstance(op, ps.Mul) and scalars:
+        return pt.mul(*scalars, _sum(pt.mul(*arrays) if len(arrays) > 1 else arrays[0], squares))
+    if isinstance(op, ps.TrueDiv) and static_size(inputs[1]) == 1:
+        return _sum(inputs[0], squares) / scalars[0]
+    if isinstance(op, ps.Switch) and static_size(inputs[0]) == 1:
+        return pt.switch(scalars[0], spread(inputs[1]), spread(inputs[2]))
+    if isinstance(op, ps.Switch) and (shared := _shared_branch(*inputs)) is not None:
+        return _sum(shared, squares)
+    if isinstance(op, ps.Softplus):
+        # A sum needs only absolute accuracy, and log is three times as fast as log1p.
+        (x,) = inputs
+        return pt.maximum(x, 0).sum(dtype="float64") + pt.log(1 + pt.exp(-abs(x))).sum(
+            dtype="float64"
+        )
+    if isinstance(op, ps.Sqr) or (isinstance(op, ps.Pow) and _equals(inputs[1], 2)):
+        residual, scale = inputs[0], pt.constant(1.0)
+        if (
+            isinstance(scalar_op(residual), ps.TrueDiv)
+            and static_size(residual.owner.inputs[1]) == 1
+        ):
+            residual, scale = residual.owner.inputs[0], residual.owner.inputs[1].squeeze()
+        reduced = None if squares is None else sum_of_squares(residual)
+        if squares is not None and reduced is not None:
+            squares.append(reduced)
+        total = pt.sqr(residual).sum(dtype="float64") if reduced is None else reduced
+        return total / pt.sqr(scale.astype("float64"))
+    return value.sum(dtype="float64")
+
+
+def _equals(value: Variable, number: float) -> bool:
+    return isinstance(value, Constant) and bool(np.all(value.data == number))
+
+
+def _shared_branch(mask: Variable, left: Variable, right: Variable) -> Variable | None:
+    """Turn switch(mask, f(a), f(b)) into f(switch(mask, a, b)), so that f runs once."""
+    if not isinstance(mask, Constant):
+        return None
+    if isinstance(scalar_op(left), ps.Neg) and left.owner.inputs[0] is right:
+        return right * np.where(mask.data, -1, 1).astype(right.dtype)
+    if isinstance(scalar_op(right), ps.Neg) and right.owner.inputs[0] is left:
+        return left * np.where(mask.data, 1, -1).astype(left.dtype)
+    op = scalar_op(left)
+    if op is None or op != scalar_op(right) or len(left.owner.inputs) != 1:
+        return None
+    branches = left.owner.inputs[0], right.owner.inputs[0]
+    inner = _shared_branch(mask, *branches)
+    return left.owner.op(pt.switch(mask, *branches) if inner is None else inner)

@@ -1,0 +1,1 @@
+"""Calls to the user's code: remembered results, executors and checkpoints."""

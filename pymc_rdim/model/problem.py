@@ -1,0 +1,89 @@
+"""A target as the fit sees it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from pytensor.graph.traversal import ancestors
+
+from pymc_rdim.errors import ModelError
+from pymc_rdim.fitting.checks import refuse_noise
+from pymc_rdim.fitting.problem import Problem
+from pymc_rdim.model.initial import initial_point
+from pymc_rdim.model.reference import prior_draws, reference_density
+from pymc_rdim.model.target import Target
+from pymc_rdim.numerics import Array
+
+
+def as_problem(
+    target: Target,
+    hints: Sequence[Array] = (),
+    announce: Callable[[str], None] = lambda stage: None,
+) -> Problem:
+    """Describe a target to the fit, with the initial point and the hints as starts."""
+    start = target.space.flatten(target.point)
+    if not np.isfinite(start).all():
+        raise ModelError(
+            f"The initial value of {target.space.owners(~np.isfinite(start))} is not finite. "
+            "Give it an initval inside its support."
+        )
+    draws = prior_draws(target)
+    reference, unbounded = reference_density(target, start, draws)
+    # The cost is known only once some point has reached the likelihood.
+    if not np.isfinite(target.log_density(start[None])[0]) and not target.is_opaque:
+        target.log_density(reference.sample(np.random.default_rng(0), 64))
+    starts = np.array([start, *(hint for hint in hints if np.isfinite(hint).all())])
+    return Problem(
+        evaluate=target.log_density,
+        space=target.space,
+        reference=reference,
+        starts=starts,
+        cost=target.cost,
+        call_cost=target.call_cost,
+        unbounded=unbounded,
+        prior_draws=draws,
+        is_nested=_is_nested(target),
+        gradient=target.gradient,
+        terms=target.elementwise,
+        announce=announce,
+    )
+
+
+def _is_nested(target: Target) -> bool:
+    symbols = {target.symbols[variable] for variable in target.variables}
+    for variable, shape in zip(target.variables, target.space.shapes, strict=True):
+        term = target.terms.get(target.model.values_to_rvs[variable])
+        if shape and term is not None and len(symbols & set(ancestors([term]))) > 1:
+            return True
+    return False
+
+
+def hints_from(target: Target, initvals: Any) -> list[Array]:
+    """Return flat vectors for what ``pm.sample`` accepts as ``initvals``."""
+    listed = [initvals] if isinstance(initvals, Mapping) else [] if initvals is None else initvals
+    known = {*target.model.named_vars, *target.point}
+    for name in (key for values in listed for key in values or {} if isinstance(key, str)):
+        if name not in known:
+            raise ModelError(
+                f"initvals names {name!r}; use {[v.name for v in target.model.free_RVs]}."
+            )
+    return [target.space.flatten(initial_point(target.model, values)) for values in listed]
+
+
+def check_repeatable(target: Target, problem: Problem, x: Array) -> None:
+    """Raise if the user's code gives different answers at the first of these points it allows."""
+    if not target.is_opaque:
+        return
+
+    def afresh(points: Array) -> Array:
+        # A nudge does not change an integer, so recall would hide the noise.
+        target.evaluator.forgetful = bool(target.space.is_integer.any())
+        try:
+            return problem.log_density(points)
+        finally:
+            target.evaluator.forgetful = False
+
+    for point in x:
+        (logp,) = problem.log_density(point[None])
+        if np.isfinite(logp):
+            return refuse_noise(problem, point, logp, afresh)

@@ -1,0 +1,171 @@
+"""Where each variable's prior puts its mass, read from the prior's density alone.
+
+Scanning the density works where drawing cannot: for flat priors, and for a ``CustomDist`` that has
+only a logp.
+"""
+
+from contextlib import suppress
+
+import numpy as np
+from pymc.distributions.custom import CustomDistRV
+from pytensor.graph.basic import Variable
+
+from pymc_rdim.backend.graph import calls_user_code, lower_dims, static_size
+from pymc_rdim.envelopes.student import Independent
+from pymc_rdim.model.initial import initial_point_function
+from pymc_rdim.model.target import Target
+from pymc_rdim.numerics import Array
+
+_DISTANCES = 10.0 ** np.arange(-9, 11.1, 0.25)
+_OFFSETS = np.r_[-_DISTANCES[::-1], 0.0, _DISTANCES]
+PRIOR_DRAWS = 200
+DROP = 2.0  # Nats below its peak at which a normal density is two standard deviations out.
+SCANNED = 16  # Coordinates of a multivariate prior that are scanned; the rest take their median.
+
+
+def distribution_of(rv: Variable) -> Variable:
+    """Return the draw behind a model variable, looking through ``pymc.dims``."""
+    if not hasattr(rv.type, "dims"):
+        return rv
+    (lowered,) = lower_dims([rv])
+    while not hasattr(lowered.owner.op, "ndim_supp"):
+        lowered = lowered.owner.inputs[0]
+    return lowered
+
+
+def family(target: Target, variable: Variable) -> str:
+    """Return the class name of the Op that draws a value variable's prior."""
+    return type(distribution_of(target.model.values_to_rvs[variable]).owner.op).__name__
+
+
+def is_flat(target: Target, variable: Variable) -> bool:
+    """Say whether a value variable's prior is one of PyMC's improper ones."""
+    return family(target, variable) in ("FlatRV", "HalfFlatRV")
+
+
+def is_handwritten(target: Target, variable: Variable) -> bool:
+    """Say whether a prior is a logp of the user's, which may have any shape and any integral."""
+    rv = distribution_of(target.model.values_to_rvs[variable])
+    return isinstance(rv.owner.op, CustomDistRV)
+
+
+def prior_draws(target: Target) -> Array | None:
+    """Draw from the prior if it may have several modes, which a scan from one point would miss."""
+    model = target.model
+    kinds = ("Mixture", "Custom", "Interpolated", "Hurdle")
+    if not any(kind in family(target, v) for v in target.variables for kind in kinds):
+        return None
+    drawn = [v for v in target.variables if not is_flat(target, v)]
+    # A handwritten prior need not have a way to draw.
+    for chosen in (drawn, [v for v in drawn if not is_handwritten(target, v)]):
+        draw = initial_point_function(model, {model.values_to_rvs[v]: "prior" for v in chosen})
+        with suppress(NotImplementedError):
+            x = np.array([target.space.flatten(draw(seed)) for seed in range(PRIOR_DRAWS)])
+            return x[np.isfinite(x).all(axis=1)] if chosen else None
+    return None
+
+
+def reference_density(
+    target: Target, start: Array, draws: Array | None = None
+) -> tuple[Independent, Array]:
+    """Return a rough stand-in for the prior, and which coordinates' priors give no scale."""
+    space = target.space
+    centre, scale = start.copy(), np.full(space.size, 2.0)
+    boxed, unbounded = np.zeros(space.size, bool), np.zeros(space.size, bool)
+    for variable, where in zip(target.variables, space.slices, strict=True):
+        term = target.terms.get(target.model.values_to_rvs[variable])
+        if variable.name in space.angles:
+            centre[where], scale[where], boxed[where] = 0.0, np.pi, True
+        elif is_flat(target, variable):
+            unbounded[where] = True
+        else:
+            if term is not None and not calls_user_code([term]) and where.stop > where.start:
+                centre[where], scale[where], boxed[where] = _Scan(
+                    target, term, start, where
+                ).extent()
+            unbounded[where] = is_handwritten(target, variable) & ~boxed[where]
+    if draws is not None and len(draws):
+        low, high = np.quantile(draws, [0.02, 0.98], axis=0)
+        wider = (high - low > 4 * scale) & ~boxed
+        centre, scale = (
+            np.where(wider, (low + high) / 2, centre),
+            np.where(wider, (high - low) / 3, scale),
+        )
+    # A start far from zero tells the scale of a variable whose prior does not.
+    scale = np.where(unbounded & ~space.is_transformed, np.maximum(3.0, np.abs(centre) / 3), scale)
+    return Independent(centre, scale, boxed), unbounded
+
+
+class _Scan:
+    """One variable's own prior, along each of its coordinates."""
+
+    def __init__(self, target: Target, term: Variable, start: Array, where: slice) -> None:
+        self.target, self.start, self.where = target, start, where
+        self.size = where.stop - where.start
+        self.elementwise = static_size(term) == self.size
+        self.integer = bool(target.space.is_integer[where.start])
+        self.count = self.size if self.elementwise else min(self.size, SCANNED)
+        self.program = target.program([term if self.elementwise else term.sum()])
+
+    def logps(self, values: Array) -> Array:
+        """Return the log prior with each coordinate in turn at each row of its values."""
+        first = self.where.start
+        if self.elementwise:
+            x = np.tile(self.start, (len(values), 1))
+            x[:, self.where] = values
+        else:
+            x = np.tile(self.start, (values.size, 1))
+            x[np.arange(values.size), first + np.arange(values.size) % self.count] = values.ravel()
+        shape = (self.size,) if self.elementwise else ()
+        terms = self.target.evaluate(self.program, self.target.space.split(x), shape)
+        return np.nan_to_num(
+            terms.reshape(values.shape), nan=-np.inf, posinf=-np.inf, neginf=-np.inf
+        )
+
+    def extent(self) -> tuple[Array, Array, Array]:
+        start = self.start[self.where][: self.count]
+        # Beyond this, a transformed value overflows in most models.
+        transformed = self.target.space.is_transformed[self.where.start]
+        offsets = _OFFSETS[np.abs(_OFFSETS) < (40 if transformed else np.inf)]
+        offsets = np.unique(np.rint(offsets)) if self.integer else offsets
+        peak, columns = start, np.arange(self.count)
+        for _ in range(3):
+            values = peak + offsets[:, None]
+            logps = self.logps(values)
+            middle = logps[len(offsets) // 2]
+            higher = logps.max(axis=0) > middle + 0.5
+            if not higher.any():
+                break
+            peak = np.where(higher, values[logps.argmax(axis=0), columns], peak)
+        inside = logps >= logps.max(axis=0) - DROP
+        first, last = inside.argmax(axis=0), len(offsets) - 1 - inside[::-1].argmax(axis=0)
+        endless = ((first == 0) | (last == len(offsets) - 1)) & ~np.isinf(middle)
+        low, high = values[first, columns], values[last, columns]
+        centre, scale = (low + high) / 2, np.maximum((high - low) / 3, 1e-9)
+        boxed = np.zeros(self.count, bool)
+        if self.integer:
+            low, high = (self._edge(values, logps, side) for side in (1, -1))
+            boxed = high - low < np.maximum(30, 8 * scale)
+            centre = np.where(boxed, (low + high) / 2, centre)
+            scale = np.where(boxed, (high - low + 1) / 2, np.maximum(scale, 1.0))
+        blind = endless | np.isinf(logps).all(axis=0)
+        centre, scale = np.where(blind, start, centre), np.where(blind, 2.0, scale)
+        if transformed:
+            scale = np.minimum(scale, 5.0)
+        missing = self.size - self.count
+        return (
+            np.r_[centre, self.start[self.where][self.count :]],
+            np.r_[scale, [np.median(scale)] * missing],
+            np.r_[boxed & ~blind, np.zeros(missing, bool)],
+        )
+
+    def _edge(self, values: Array, logps: Array, side: int) -> Array:
+        """Bisect for an integer's lowest (side 1) or highest (side −1) possible value."""
+        values, possible = values[::side], np.isfinite(logps[::side])
+        index, columns = possible.argmax(axis=0), np.arange(self.count)
+        good, bad = values[index, columns], values[np.maximum(index - 1, 0), columns]
+        while (np.abs(good - bad) > 1).any():
+            middle = np.where(np.abs(good - bad) > 1, np.rint((good + bad) / 2), good)
+            allowed = np.isfinite(self.logps(middle[None])[0])
+            good, bad = np.where(allowed, middle, good), np.where(allowed, bad, middle)
+        return good

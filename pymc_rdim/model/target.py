@@ -1,0 +1,332 @@
+"""A PyMC model as a batched log density on flat vectors."""
+
+import operator
+import zlib
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.logprob.transforms import CircularTransform, LogTransform
+from pymc.logprob.utils import ParameterValueError
+from pymc.pytensorf import find_rng_nodes
+from pytensor.gradient import NullTypeGradError
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+from pytensor.scan.op import Scan
+
+from pymc_rdim.backend.graph import all_nodes, calls_user_code, prepare, shared_inputs
+from pymc_rdim.backend.program import Program
+from pymc_rdim.backend.sums import total
+from pymc_rdim.calls.evaluator import Evaluator
+from pymc_rdim.calls.workers import CallFailed, WorkersFailed
+from pymc_rdim.envelopes.space import Space, describe
+from pymc_rdim.errors import BudgetError, LikelihoodError, ModelError
+from pymc_rdim.model.initial import initial_point
+from pymc_rdim.numerics import Array
+
+
+class Target:
+    """The log density of some of a model's variables, given the others.
+
+    Data is frozen when the target is built; `is_stale` says when to build another.
+
+    Parameters
+    ----------
+    model : pymc.Model
+    variables : sequence of Variable
+        Value variables.
+    point : mapping, optional
+        Initial values, in place of the model's.
+    compile_kwargs : dict, optional
+    executor : concurrent.futures.Executor, optional
+    factors : sequence of Variable, optional
+        The model variables whose terms are summed. All of them by default. With these,
+        ``point`` must be complete.
+
+    Attributes
+    ----------
+    terms : dict
+        The elementwise log density of each factor that involves the variables.
+    context : list of arrays
+        The values of ``others`` at which the density is evaluated.
+    evaluations : int
+        How many points have reached the likelihood.
+    budget : float
+        Evaluating past this count raises `BudgetError`.
+    """
+
+    def __init__(
+        self,
+        model: pm.Model,
+        variables: Sequence[Variable],
+        point: Mapping[str, Any] | None = None,
+        compile_kwargs: dict[str, Any] | None = None,
+        executor: Executor | None = None,
+        factors: Sequence[Variable] | None = None,
+    ) -> None:
+        self.model, self.variables = model, list(variables)
+        self.evaluator, self.compile_kwargs = Evaluator(executor), compile_kwargs
+        self.evaluations, self.budget = 0, np.inf
+        self.is_whole = len(self.variables) == len(model.value_vars)
+        is_part = factors is not None
+        # PyMC 5's sample_posterior_predictive leaves each observed variable listed twice.
+        factors = list(
+            dict.fromkeys(factors or model.free_RVs + model.observed_RVs + model.potentials)
+        )
+        terms = dict(zip(factors, model.logp(factors, sum=False), strict=True))
+        _refuse_random(terms)
+        self.point = (
+            dict(point) if point and is_part else _checked_point(initial_point(model), point or {})
+        )
+        self.symbols = {
+            v: pt.tensor(v.name, dtype=v.dtype, shape=self.point[v.name].shape)
+            for v in model.value_vars
+        }
+        if not self.is_whole:
+            terms = {f: t for f, t in terms.items() if set(variables) & set(ancestors([t]))}
+        used = set(ancestors(terms.values()))
+        self.others = [v for v in model.value_vars if v in used and v not in self.variables]
+        self.context = [self.point[v.name] for v in self.others]
+        self.space = Space(
+            names=tuple(v.name for v in variables),
+            shapes=tuple(self.point[v.name].shape for v in variables),
+            dtypes=tuple(v.dtype for v in variables),
+            angles=tuple(v.name for v in variables if self._has(v, CircularTransform)),
+        )
+        self._data: list[Variable] = []
+        self.watch([*terms.values(), *model.free_RVs])
+        self.terms = self._prepared_terms(terms)
+        self.is_opaque = calls_user_code(self.terms.values())
+        self._stages = [self.program([total(stage)]) for stage in self.staged_terms()]
+
+    def transform(self, variable: Variable) -> Any:
+        """Return a value variable's transform, or None."""
+        return self.model.rvs_to_transforms[self.model.values_to_rvs[variable]]
+
+    def _has(self, variable: Variable, transform: type) -> bool:
+        return isinstance(self.transform(variable), transform)
+
+    def _prepared_terms(self, terms: dict[Variable, Variable]) -> dict[Variable, Variable]:
+        # A prior may put its mass where a sigmoid rounds to one; a likelihood adds none there.
+        logged = [new for old, new in self.symbols.items() if self._has(old, LogTransform)]
+        transformed = [new for old, new in self.symbols.items() if self.transform(old)]
+        prepared = prepare(
+            list(terms.values()),
+            self.symbols,
+            check_bounds=self.model.check_bounds,
+            summed=True,
+            harmless=[logged if factor in self.model.free_RVs else transformed for factor in terms],
+        )
+        return dict(zip(terms, prepared, strict=True))
+
+    def prepare(self, graphs: Sequence[Variable]) -> list[Variable]:
+        """Restate graphs of the value variables in terms of `symbols`, ready to vectorise."""
+        transformed = [new for old, new in self.symbols.items() if self.transform(old)]
+        harmless = [transformed] * len(graphs)
+        return prepare(
+            graphs, self.symbols, check_bounds=self.model.check_bounds, harmless=harmless
+        )
+
+    def program(self, graphs: Sequence[Variable], extra: Sequence[Variable] = ()) -> Program:
+        """Vectorise prepared graphs over the variables, and any ``extra`` inputs after them."""
+        inputs, others = ([self.symbols[v] for v in vs] for vs in (self.variables, self.others))
+        return Program([*inputs, *extra], graphs, self.evaluator, others, self.compile_kwargs)
+
+    def staged_terms(self) -> list[list[Variable]]:
+        """Order the terms so that each sees only the points that earlier ones allow.
+
+        Discrete priors come first, one at a time, because a category out of range cannot index.
+        """
+        prior: list[Variable] = []
+        discrete, likelihood = [], []
+        for factor, term in self.terms.items():
+            if calls_user_code([term]):
+                likelihood.append(term)
+            elif factor not in self.model.free_RVs:
+                (prior if self.is_opaque else likelihood).append(term)
+            elif factor.dtype.startswith("float"):
+                prior.append(term)
+            else:
+                discrete.append([term])
+        return [stage for stage in (*discrete, prior, likelihood) if stage]
+
+    def watch(self, graphs: Sequence[Variable]) -> None:
+        """Count the shared data behind these graphs among what makes the target stale."""
+        self._data = list(dict.fromkeys(self._data + shared_inputs(graphs)))
+        self._data_digest = self.data_digest()
+        self._arrays = [v.container.storage[0] for v in self._data]
+
+    def data_digest(self) -> list[tuple[Any, int]]:
+        """Return checksums of the shared data as it is now."""
+        values = [np.ascontiguousarray(v.get_value(borrow=True)) for v in self._data]
+        return [(value.shape, zlib.crc32(value.data)) for value in values]
+
+    def is_stale(self, thorough: bool = True) -> bool:
+        """Say whether the data has changed; only a ``thorough`` look sees a change in place."""
+        if not self._data:
+            return False
+        arrays = [v.container.storage[0] for v in self._data]
+        if not thorough and all(map(operator.is_, arrays, self._arrays)):
+            return False
+        self._arrays = arrays
+        return self.data_digest() != self._data_digest
+
+    @property
+    def cost(self) -> float:
+        """A rough count of seconds for one point, from the graph alone; the same on any machine."""
+        seconds = 1e-9 * (sum(stage.cost for stage in self._stages) + 150 + 40 * self.space.size)
+        return max(seconds, 1e-2) if self.is_opaque else seconds
+
+    @property
+    def call_cost(self) -> float:
+        """The same for one batch, whatever its size."""
+        return 1e-9 * sum(stage.call_cost for stage in self._stages)
+
+    @property
+    def looped(self) -> list[str]:
+        """The Ops that have run in a Python loop over rows or elements."""
+        return [name for stage in self._stages for name in stage.looped]
+
+    def log_density(self, x: Array) -> Array:
+        """Return the unnormalised log density of each row. It may hold NaN."""
+        return self._through(self._stages, x)
+
+    def prior_allows(self, x: Array) -> Array:
+        """Say which rows have positive density, as far as can be told without the user's code."""
+        return self._through(self._stages[: len(self._stages) - self.is_opaque], x) > -np.inf
+
+    def _through(self, stages: Sequence[Program], x: Array) -> Array:
+        finite = np.isfinite(x).all(axis=1)
+        result, rows = np.where(finite, 0.0, -np.inf), np.flatnonzero(finite)
+        values = self.space.split(x if len(rows) == len(x) else x[rows])
+        for stage in stages:
+            if not len(rows):
+                break
+            if stage is self._stages[-1]:
+                if self.evaluations + len(rows) > self.budget:
+                    raise BudgetError
+                self.evaluations += len(rows)
+            part = self.evaluate(stage, values)
+            result[rows] += part
+            # Far out, a Potential that cancels the prior leaves nothing but rounding error.
+            rounding = self.space.resolution * part
+            if (rounding > 0.01).any():
+                result[rows[np.abs(result[rows]) < 100 * rounding * (rounding > 0.01)]] = np.nan
+            alive = part > -np.inf
+            if not alive.all():
+                rows, values = rows[alive], [value[alive] for value in values]
+        # An overflow to +inf is as meaningless as NaN.
+        result[result == np.inf] = np.nan
+        return result
+
+    def evaluate(self, program: Program, values: list[Array], shape: tuple[int, ...] = ()) -> Array:
+        """Run a program on rows of values, so that one bad row spoils no other.
+
+        Its outputs are joined into ``shape``, and are NaN where a matrix or parameter is invalid.
+        """
+        count = len(values[0])
+        try:
+            outputs = [output.reshape(count, -1) for output in program(values, self.context)]
+            joined = outputs[0] if len(outputs) == 1 else np.concatenate(outputs, axis=1)
+            return joined.reshape(count, *shape)
+        except CallFailed as failure:
+            if isinstance(failure.error, ModelError):
+                raise failure.error from None
+            if failure.batch_size == count or count == 1:
+                row = failure.rows[0] if count > 1 else 0
+                raise self.failure(failure.error, values, row) from failure.error
+        except WorkersFailed as failure:
+            raise failure.__cause__ from None  # type: ignore[misc]
+        except Exception as error:
+            if count == 1:
+                if isinstance(error, np.linalg.LinAlgError | ParameterValueError):
+                    return np.full((1, *shape), np.nan)
+                raise self.failure(error, values, 0) from error
+        halves = (slice(count // 2), slice(count // 2, None))
+        return np.concatenate(
+            [self.evaluate(program, [v[h] for v in values], shape) for h in halves]
+        )
+
+    def failure(self, error: BaseException, values: list[Array], row: int) -> LikelihoodError:
+        """Return the error for an exception at one row of values, which names those values."""
+        values = [value[row : row + 1] for value in values]
+        point = dict(zip(self.space.names, (value[0] for value in values), strict=True))
+        point |= {v.name: value for v, value in zip(self.others, self.context, strict=True)}
+        rvs = [self.model.values_to_rvs[v] for v in self.variables if self.transform(v)]
+        graphs = self.prepare(self.model.replace_rvs_by_values(rvs))
+        if rvs and not calls_user_code(graphs):
+            natural = self.program(graphs)(values, self.context)
+            point = {rv.name: value[0] for rv, value in zip(rvs, natural, strict=True)} | point
+        return LikelihoodError(
+            f"The model raised {type(error).__name__}: {error}\nat {describe(point)}.\n"
+            "If the model is undefined there, return NaN or narrow the prior."
+        )
+
+    def offer_to_trace(self, x: Array) -> None:
+        """Hand each `black_box` its remembered result at x, so the trace need not call it."""
+        self.evaluate(self._stages[-1], self.space.split(x[None]))
+        for calls in self._stages[-1].calls:
+            calls.offer_latest()
+
+    @cached_property
+    def _gradient(self) -> Program | None:
+        terms = list(self.terms.values())
+        if self.is_opaque or any(isinstance(node.op, Scan) for node in all_nodes(terms)):
+            return None
+        inputs = [self.symbols[v] for v in self.variables]
+        try:
+            parts = pt.grad(total(terms, tiled=False), inputs, disconnected_inputs="ignore")
+        except (NotImplementedError, NullTypeGradError):
+            return None
+        program = self.program(prepare(parts, {}))
+        start = self.space.split(self.space.flatten(self.point)[None])
+        with suppress(np.linalg.LinAlgError):
+            program(start, self.context)
+        return None if program.looped else program
+
+    def gradient(self, x: Array) -> Array | None:
+        """Return the gradient at each row, or None if the graph has no quick one."""
+        if self._gradient is None:
+            return None
+        return self.evaluate(self._gradient, self.space.split(x), (self.space.size,)).astype(float)
+
+    @cached_property
+    def _elements(self) -> tuple[Program, int]:
+        program = self.program(list(self.terms.values()))
+        start = self.space.split(self.space.flatten(self.point)[None])
+        return program, sum(output.size for output in program(start, self.context))
+
+    def elementwise(self, x: Array) -> Array:
+        """Return every element of every term, with shape (row, element)."""
+        program, size = self._elements
+        self.evaluations += len(x)
+        return self.evaluate(program, self.space.split(x), (size,))
+
+
+def _refuse_random(terms: Mapping[Variable, Variable]) -> None:
+    for factor, term in terms.items():
+        if find_rng_nodes([term]):
+            raise ModelError(
+                f"The log density of {factor.name!r} is random, as with Minibatch or Simulator. "
+                "This sampler needs the same value for the same point: use the full data, or "
+                "pm.sample_smc for a Simulator."
+            )
+
+
+def _checked_point(default: dict[str, Array], given: Mapping[str, Any]) -> dict[str, Array]:
+    point = dict(default)
+    for name, value in given.items():
+        if name not in default:
+            raise ModelError(f"The initial point has {name!r}; its keys must be {list(default)}.")
+        point[name] = np.array(value, dtype=default[name].dtype)
+        if point[name].shape != default[name].shape:
+            raise ModelError(
+                f"The initial value of {name!r} has shape {point[name].shape}. "
+                f"Give it shape {default[name].shape}."
+            )
+    return point

@@ -1,1 +1,0 @@
-"""From a PyMC model to a flat, batched log density."""
