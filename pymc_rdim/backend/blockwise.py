@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import scipy
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.subtensor import indices_from_subtensor
 
 from pymc_rdim.backend.operations import Operation, performer
@@ -109,7 +109,7 @@ def _cholesky_solve(op: Any, factor: Array, b: Array) -> Array:
 
 def _index(op: Any, indices: Sequence[Array], rows: int) -> tuple[Any, ...] | None:
     """Return an index into a batch, or None where NumPy would not keep the batch axis first."""
-    shared = all(len(index) == 1 for index in indices)
+    shared = all(map(_is_shared, indices))
     # Before PyTensor 3, advanced indexing lists no positions: its inputs are the whole index.
     layout = getattr(op, "idx_list", ())
     if shared:
@@ -123,6 +123,17 @@ def _index(op: Any, indices: Sequence[Array], rows: int) -> tuple[Any, ...] | No
         ndim = max(index.ndim for index in indices)
         return tuple(_padded(index, ndim) for index in (np.arange(rows), *indices))
     return None
+
+
+def _is_shared(value: Array) -> bool:
+    """Say whether all rows are the same, as lengths that were read from a batch's shape are."""
+    return len(value) == 1 or (value.size < 8 * len(value) and bool((value == value[0]).all()))
+
+
+def _split(op: Any, x: Array, *given: Array) -> tuple[Array, ...] | None:
+    if not all(map(_is_shared, given)):
+        return None
+    return tuple(np.split(x, np.cumsum(given[-1][0])[:-1], axis=_axis(op, x, given[:-1])))
 
 
 def _padded(value: Array, ndim: int) -> Array:
@@ -139,19 +150,52 @@ def _put(op: Any, x: Array, y: Array, *indices: Array) -> Array | None:
     index = _index(op, indices, rows)
     if index is None:
         return None
-    result = np.array(np.broadcast_to(x, (rows, *x.shape[1:])), order="F" if rows > 8 else "C")
+    result = np.array(
+        np.broadcast_to(x, (rows, *x.shape[1:])), order="F" if rows > x.shape[-1] else "C"
+    )
     y = _padded(y, result[index].ndim)
     if op.set_instead_of_inc:
         result[index] = y
-    elif getattr(op, "ignore_duplicates", True):
+    elif not _accumulates(op):
         result[index] += y
     else:
         np.add.at(result, index, y)
     return result
 
 
+def _accumulates(op: Any) -> bool:
+    """Say whether an Op adds once for each time that an index is repeated."""
+    is_advanced = type(op).__name__.startswith("AdvancedIncSubtensor")
+    return is_advanced and not (op.set_instead_of_inc or getattr(op, "ignore_duplicates", False))
+
+
+class _Scatter:
+    """``x[indices] += y`` for constant indices: a sparse product, ten times as fast as add.at."""
+
+    def __init__(self) -> None:
+        self._matrices: dict[tuple[int, ...], tuple[Any, tuple[int, ...]]] = {}
+
+    def __call__(self, op: Any, x: Array, y: Array, *indices: Array) -> Array | None:
+        core = x.shape[1:]
+        if core not in self._matrices:
+            cells = _take(op, np.arange(prod(core)).reshape(1, *core), *indices)
+            if cells is None:
+                return None
+            entries = np.ones(cells.size), (cells.ravel(), np.arange(cells.size))
+            matrix = scipy.sparse.csr_array(entries, shape=(prod(core), cells.size))
+            self._matrices[core] = matrix, cells.shape[1:]
+        matrix, shape = self._matrices[core]
+        if y.shape[1:] != shape:
+            y = np.broadcast_to(_padded(y, 1 + len(shape)), (len(y), *shape))
+        rows = y.reshape(len(y), matrix.shape[1])
+        # One product needs the batch transposed, which long rows do not repay.
+        is_long = rows.shape[1] > 4000
+        sums = np.array([matrix @ row for row in rows]) if is_long else (matrix @ rows.T).T
+        return np.add(x, sums.reshape(len(y), *core), order="C")
+
+
 def _alloc(op: Any, value: Array, *shape: Array) -> Array | None:
-    if any(len(length) > 1 for length in shape):
+    if not all(map(_is_shared, shape)):
         return None
     lengths = [int(length[0]) for length in shape]
     return np.broadcast_to(_padded(value, len(shape) + 1), (len(value), *lengths))
@@ -168,6 +212,12 @@ def _diagonal_matrix(op: Any, x: Array) -> Array | None:
     if x.ndim != 2 or op.offset:
         return None
     return np.where(np.eye(x.shape[1], dtype=bool), x[:, None], 0)
+
+
+def _softmax_gradient(op: Any, cotangent: Array, p: Array) -> Array | None:
+    if op.axis is None:
+        return None
+    return p * (cotangent - (cotangent * p).sum(axis=_axis(op, p, ()), keepdims=True))
 
 
 def _solve(op: Any, a: Array, b: Array) -> Array | None:
@@ -198,6 +248,8 @@ BATCHED: dict[str, Callable[..., Any]] = {
     "AdvancedIncSubtensor": _put,
     "Alloc": _alloc,
     "Join": _join,
+    "Split": _split,
+    "SoftmaxGrad": _softmax_gradient,
     "AllocDiag": _diagonal_matrix,
     "SortOp": lambda op, x, *axis: np.sort(x, axis=_axis(op, x, axis)),
     "ArgSortOp": lambda op, x, *axis: np.argsort(x, axis=_axis(op, x, axis), kind=op.kind),
@@ -208,10 +260,16 @@ def _axis(op: Any, x: Array, given: Sequence[Array]) -> int:
     return 1 + int(given[0][0] if given else op.axis) % (x.ndim - 1)
 
 
-def batched(node: Apply, on_loop: Callable[[], None]) -> Operation:
-    """Return the function for a ``Blockwise`` node; ``on_loop`` hears when it falls to a loop."""
+def batched(node: Apply, inputs: Sequence[Variable], on_loop: Callable[[], None]) -> Operation:
+    """Return the function for a ``Blockwise`` node.
+
+    ``inputs`` are the node's, with constants folded; ``on_loop`` hears when it falls to a loop.
+    """
     op, dtypes = node.op.core_op, [v.dtype for v in node.outputs]
     function = BATCHED.get(type(op).__name__, lambda *args: None)
+    is_fixed = all(isinstance(v, Constant) for v in inputs[2:])
+    if _accumulates(op) and is_fixed and dtypes == ["float64"]:
+        function = _Scatter()
     loops: list[Operation] = []
 
     def apply(*values: Array) -> Sequence[Array]:
@@ -222,6 +280,8 @@ def batched(node: Apply, on_loop: Callable[[], None]) -> Operation:
                 loops.append(row_loop(node))
             return loops[0](*values)
         results = result if isinstance(result, tuple) else (result,)
+        if len(results[0]) != (rows := max(map(len, values))):
+            results = tuple(np.broadcast_to(r, (rows, *r.shape[1:])) for r in results)
         return [np.asarray(r, dtype) for r, dtype in zip(results, dtypes, strict=True)]
 
     return with_one_batch_axis(node, apply)

@@ -12,6 +12,7 @@ import pytensor
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
+from pymc.pytensorf import find_rng_nodes
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import FromFunctionOp, ViewOp
 from pytensor.compile.sharedvalue import SharedVariable
@@ -92,6 +93,11 @@ def static_size(variable: Variable) -> int | None:
     return None if None in shape else int(np.prod(shape))
 
 
+def equals(value: Variable, number: Any) -> bool:
+    """Say whether the variable is a constant with this number throughout."""
+    return isinstance(value, Constant) and bool(np.all(value.data == number))
+
+
 def constant(like: Variable, value: Any) -> Constant:
     """Wrap a value, uncopied, in a constant that can stand for ``like``."""
     if isinstance(like.type, TensorType) or hasattr(like.type, "dims"):
@@ -134,6 +140,11 @@ class Simplifier:
             for old, new in zip(node.outputs, self._merged[key], strict=True):
                 self._new.setdefault(old, new)
         return [self._new.get(v, v) for v in outputs]
+
+    def continued(self, rule: Callable[[Any, list[Variable]], Variable | None]) -> "Simplifier":
+        """Switch to another rule, for the nodes that have not yet been seen."""
+        self._rule = rule
+        return self
 
     def _rebuild(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         op = node.op
@@ -327,6 +338,14 @@ def lower_dims(outputs: Sequence[Variable]) -> list[Variable]:
     outputs = [v.values if hasattr(v.type, "dims") else v for v in outputs]
     has_dims = any("xtensor" in type(node.op).__module__ for node in toposort(outputs))
     return _rewritten(outputs, "lower_xtensor") if has_dims else outputs
+
+
+def without_shape_draws(graph: Variable) -> Variable:
+    """Drop any random variable that a graph uses only for its shape."""
+    if not find_rng_nodes([graph]):
+        return graph
+    with pytensor.config.change_flags(cxx=""):
+        return _rewritten([graph], "ShapeOpt", "canonicalize")[0]
 
 
 def _rewritten(outputs: list[Variable], *passes: str) -> list[Variable]:

@@ -13,14 +13,21 @@ import pytensor.scalar as ps
 import scipy
 from pytensor.graph.basic import Apply, Constant
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.math import Sum
 
 from pymc_rdim.numerics import Array
 
 Operation = Callable[..., Sequence[Any]]
+SHORT = 12  # NumPy spends longer starting an inner loop of fewer elements than running it.
 
 
 def _softplus(x: Array) -> Array:
     return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+def _sigmoid(x: Array) -> Array:
+    # SciPy's expit does not use vector instructions.
+    return 1 / (1 + np.exp(-x))
 
 
 def _log1mexp(x: Array) -> Array:
@@ -41,6 +48,7 @@ def _switch(condition: Array, if_true: Array, if_false: Array) -> Array:
 # are looked up late, as its submodules are slow to import.
 _SCALAR: dict[str, Callable[..., Any]] = {
     "Softplus": _softplus,
+    "Sigmoid": _sigmoid,
     "Log1mexp": _log1mexp,
     "Switch": _switch,
     "Clip": lambda x, low, high: np.where(x < low, low, np.where(x > high, high, x)),
@@ -87,20 +95,18 @@ def elementwise(node: Apply) -> Operation:
     exempt = dtype.kind == "b" or isinstance(op, ps.Cast | ps.Second)
     casts = [
         not (exempt or v.dtype == dtype or (i == 0 and isinstance(op, ps.Switch)))
+        and np.can_cast(v.dtype, dtype, "same_kind")
         for i, v in enumerate(node.inputs)
     ]
     exponent = node.inputs[-1]
     if isinstance(op, ps.Pow) and isinstance(exponent, Constant) and exponent.data.size == 1:
         power = exponent.data.item()
         function = lambda x, _: x**power  # noqa: E731 - a scalar exponent takes NumPy's fast paths
-    shape = node.outputs[0].type.shape
     if isinstance(function, np.ufunc):
-        # Run the inner loop along the batch when the last axis is too short to pay for one.
-        is_narrow = len(shape) > 1 and shape[0] != 1 and (shape[-1] or 99) < 12
-        arity, function = function.nin, partial(function, order="F") if is_narrow else function
+        arity, function = function.nin, _along_long_axis(function, node.outputs[0].type.shape)
         if len(node.inputs) != arity:
             pairwise = function
-            function = lambda *values: reduce(pairwise, values)  # noqa: E731
+            function = lambda *values: reduce(pairwise, sorted(values, key=np.size))  # noqa: E731
     if not any(casts):
         return lambda *values: [np.asarray(function(*values), dtype)]
 
@@ -113,6 +119,25 @@ def elementwise(node: Apply) -> Operation:
     return apply
 
 
+def _along_long_axis(ufunc: np.ufunc, shape: Sequence[int | None]) -> Callable[..., Any]:
+    """Run the inner loop along another axis when the last is too short to pay for one."""
+    if len(shape) < 2 or shape[0] == 1 or (shape[-1] or SHORT) >= SHORT:
+        return ufunc
+    axis = int(np.argmax([length or 0 for length in shape]))
+    if (shape[axis] or 0) < 4 * SHORT:
+        return partial(ufunc, order="F")
+    return lambda *xs: ufunc(*[x.swapaxes(axis, -1) for x in xs], order="C").swapaxes(axis, -1)
+
+
+def _is_take(node: Apply) -> bool:
+    return type(node.op).__name__ == "AdvancedSubtensor" and "int" in node.inputs[1].dtype
+
+
+def _lookup(x: Array, index: Array) -> list[Array]:
+    # Unlike x[:, index], this keeps each row contiguous, as the arrays that it will meet are.
+    return [x.take(index, axis=1)]
+
+
 def operation(node: Apply) -> Operation:
     """Return the function for a node that is not a ``Blockwise``."""
     op = node.op
@@ -120,11 +145,22 @@ def operation(node: Apply) -> Operation:
         return elementwise(node)
     if isinstance(op, DimShuffle):
         order = [*op.shuffle, *op.drop]
-        index = (*(None if a == "x" else slice(None) for a in op.new_order), *[0] * len(op.drop))
-        return lambda x: [np.asarray(x).transpose(order)[(*index, ...)]]
+        index: Any = [None if axis == "x" else slice(None) for axis in op.new_order]
+        index = (*index, *[0] * len(op.drop), ...)
+        if order == sorted(order):
+            return lambda x: [np.asarray(x)[index]]
+        return lambda x: [x.transpose(order)[index]]
+    if getattr(op, "idx_list", ()) == (slice(None), 0) and _is_take(node):
+        return _lookup
+    if isinstance(op, Sum) and node.inputs[0].dtype == node.outputs[0].dtype == "float64":
+        # einsum is several times as fast as add.reduce when the inner axis is short.
+        axes = list(range(node.inputs[0].ndim))
+        kept = [] if op.axis is None else [axis for axis in axes if axis not in op.axis]
+        return lambda x: [np.asarray(np.einsum(x, axes, kept))]
     if isinstance(op, CAReduce):
         ufunc = _REDUCTIONS.get(type(op.scalar_op).__name__) or array_function(op.scalar_op)
         if isinstance(ufunc, np.ufunc):
             dtype = node.outputs[0].dtype
-            return lambda x: [np.asarray(ufunc.reduce(x, axis=op.axis, dtype=dtype))]
+            wide = getattr(op, "acc_dtype", None) or dtype
+            return lambda x: [np.asarray(ufunc.reduce(x, axis=op.axis, dtype=wide), dtype)]
     return performer(node)

@@ -17,7 +17,8 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from pymc_rdim.backend.blockwise import batched, with_one_batch_axis
-from pymc_rdim.backend.graph import core_op, is_lazy, is_opaque, prepare
+from pymc_rdim.backend.gradient import Backward
+from pymc_rdim.backend.graph import Simplifier, constant, core_op, is_lazy, is_opaque, prepare
 from pymc_rdim.backend.opaque import BlackBox, Calls
 from pymc_rdim.backend.operations import Operation, array_function, operation
 from pymc_rdim.backend.scans import batched_scan, can_carry_batch
@@ -94,17 +95,25 @@ class Program:
         )
 
     def _link(self, inputs: list[Variable], outputs: list[Variable]) -> None:
-        nodes = list(toposort(outputs))
+        # Vectorising pads every constant with a batch axis, which need be done only once.
+        known: dict[Variable, Variable] = {}
+        nodes = []
+        for node in toposort(outputs):
+            source = known.get(node.inputs[0], node.inputs[0]) if node.inputs else None
+            if isinstance(node.op, DimShuffle) and isinstance(source, Constant):
+                known[node.outputs[0]] = constant(source, operation(node)(source.data)[0])
+            else:
+                nodes.append(node)
         slots = {v: i for i, v in enumerate(inputs)}
         last_use = {v: node for node in nodes for v in node.inputs}
         for variable in (*(v for node in nodes for v in node.outputs), *last_use, *outputs):
             slots.setdefault(variable, len(slots))
-        self._initial = [v.data if isinstance(v, Constant) else None for v in slots]
+        self._initial = [getattr(known.get(v, v), "data", None) for v in slots]
         self._results = [slots[v] for v in outputs]
         self._steps = [
             (
                 node,
-                self._operation(node),
+                self._operation(node, [known.get(v, v) for v in node.inputs]),
                 _fetcher([slots[v] for v in node.inputs]),
                 slice(slots[node.outputs[0]], slots[node.outputs[-1]] + 1),
                 [slots[v] for v in node.inputs if last_use[v] is node and v not in outputs],
@@ -112,7 +121,7 @@ class Program:
             for node in nodes
         ]
 
-    def _operation(self, node: Apply) -> Operation:
+    def _operation(self, node: Apply, inputs: list[Variable]) -> Operation:
         op = core_op(node)
         if isinstance(node.op, Elemwise) and array_function(node.op.scalar_op) is None:
             self.looped.append(str(op))
@@ -126,11 +135,13 @@ class Program:
             return operation(node)
         if isinstance(op, Scan) and can_carry_batch(op):
             return with_one_batch_axis(node, batched_scan(op, lambda args: self._step_of(op, args)))
-        return batched(node, lambda: self.looped.append(str(op)))
+        return batched(node, inputs, lambda: self.looped.append(str(op)))
 
     def _step_of(self, scan: Scan, values: list[Array]) -> Operation:
         inputs = [pt.tensor(dtype=v.dtype, shape=v.shape[1:]) for v in values]
         outputs = prepare(scan.inner_outputs, dict(zip(scan.inner_inputs, inputs, strict=True)))
+        if scan.info.n_mit_mot:  # Only differentiation makes these.
+            outputs = Simplifier(rule=Backward())(outputs)
         inner = Program(inputs, outputs, self._evaluator)
         inner.looped = self.looped
         self.calls.extend(inner.calls)

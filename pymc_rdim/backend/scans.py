@@ -10,14 +10,14 @@ from pymc_rdim.numerics import Array
 
 
 def can_carry_batch(op: Any) -> bool:
-    """Say whether the scan has a fixed length and only the forward kinds of output."""
-    return not (op.info.as_while or op.info.n_mit_mot or op.info.n_untraced_sit_sot)
+    """Say whether the scan has a fixed length and keeps the history of every output."""
+    return not (op.info.as_while or op.info.n_untraced_sit_sot)
 
 
 def batched_scan(op: Any, build_step: Callable[[list[Array]], Operation]) -> Operation:
     """Return the function for a scan; ``build_step`` makes the inner one from sample inputs."""
     info = op.info
-    taps = info.mit_sot_in_slices + info.sit_sot_in_slices
+    taps = info.mit_mot_in_slices + info.mit_sot_in_slices + info.sit_sot_in_slices
     depths = [-min(lags) for lags in taps]
     steps: list[Operation] = []
 
@@ -36,18 +36,28 @@ def batched_scan(op: Any, build_step: Callable[[list[Array]], Operation]) -> Ope
             return np.asfortranarray(np.moveaxis(full(value), 1, -1))
 
         series = [by_time(sequence[:, :count]) for sequence in sequences]
+        # A mit-mot buffer, which carries a gradient backwards, is both read and written in place.
         histories = [
-            [full(buffer[:, t]) for t in range(depth)]
-            for buffer, depth in zip(buffers, depths, strict=True)
+            [full(buffer[:, t]) for t in range(buffer.shape[1] if i < info.n_mit_mot else depth)]
+            for i, (buffer, depth) in enumerate(zip(buffers, depths, strict=True))
         ] + [[] for _ in lengths]
         shared = [full(value) for value in fixed]
-        lagged = [(history, lag) for history, lags in zip(histories, taps) for lag in lags]  # noqa: B905
+        reads = [(histories[i], depths[i] + lag) for i, lags in enumerate(taps) for lag in lags]
+        writes = [
+            (histories[i], depths[i] + lag)
+            for i, lags in enumerate(info.mit_mot_out_slices)
+            for lag in lags
+        ] + [(history, None) for history in histories[info.n_mit_mot :]]
         for t in range(count):
-            inputs = [s[..., t] for s in series] + [h[lag] for h, lag in lagged] + shared
+            inputs = [s[..., t] for s in series] + [h[t + at] for h, at in reads] + shared
             if not steps:
                 steps.append(build_step(inputs))
-            for history, result in zip(histories, steps[0](*inputs), strict=True):
-                history.append(result if len(result) == rows else full(result))
+            for (history, at), result in zip(writes, steps[0](*inputs), strict=True):
+                result = result if len(result) == rows else full(result)
+                if at is None:
+                    history.append(result)
+                else:
+                    history[t + at] = result
         kept = [buffer.shape[1] for buffer in buffers] + [int(length[0]) for length in lengths]
         return [
             np.moveaxis(np.stack([step.T for step in history[-length:]]), 0, -2).T

@@ -55,8 +55,9 @@ def _linear(value: Variable, length: int) -> Parts | None:
     if isinstance(value, Constant):
         return [(np.broadcast_to(value.data.reshape(-1, 1), (length, 1)).astype(float), None)]
     if size == 1:
-        return [(np.ones((length, 1)), value)]
-    if value.owner is None:
+        return [(np.ones((length, 1)), value.astype("float64"))]
+    # Narrower types round or wrap, which is not linear.
+    if value.owner is None or value.dtype != "float64":
         return None
     op, inputs = scalar_op(value), value.owner.inputs
     if is_made_by(value, DimShuffle):
@@ -78,7 +79,7 @@ def _linear(value: Variable, length: int) -> Parts | None:
         return [(a * column, v) for a, v in _linear(varying[0], length) or []] or None
     if type(core_op(value.owner)).__name__ == "Dot" and isinstance(inputs[0], Constant):
         if inputs[0].data.shape == (length, static_size(inputs[1])):
-            return [(inputs[0].data, inputs[1].flatten())]
+            return [(np.asarray(inputs[0].data, float), inputs[1].flatten())]
     elif is_lookup(value) and isinstance(inputs[1], Constant) and inputs[0].ndim == 1:
         levels = static_size(inputs[0]) or np.inf
         if levels <= MAX_COLUMNS:

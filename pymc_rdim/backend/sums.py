@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor.elemwise import CAReduce, DimShuffle
-from pytensor.tensor.math import Dot
+from pytensor.tensor.math import Dot, Sum
 
-from pymc_rdim.backend.graph import Simplifier, is_lookup, scalar_op, static_size
+from pymc_rdim.backend.graph import Simplifier, equals, is_lookup, scalar_op, static_size
 from pymc_rdim.backend.squares import sum_of_squares
 
 TILE = 8192  # Elements of a term that are evaluated together, so that a block stays in cache.
@@ -19,13 +20,31 @@ WORTHWHILE = 100  # Smaller terms take longer to rearrange than to evaluate.
 
 def total(terms: Sequence[Variable], tiled: bool = True) -> Variable:
     """Return a graph for the sum of every element of the terms."""
+    return Simplifier(rule=quick_softplus)([rearranged(terms, tiled)])[0]
+
+
+def quick_softplus(op: Any, inputs: list[Variable]) -> Variable | None:
+    """Sum a softplus with log, which is faster than log1p: a sum needs only absolute accuracy.
+
+    This comes after differentiating, as the two kinks do not cancel in the gradient at zero.
+    """
+    if not (isinstance(op, Sum) and isinstance(scalar_op(inputs[0]), ps.Softplus)):
+        return None
+    (x,) = inputs[0].owner.inputs
+    if x.dtype != "float64" or (static_size(x) or 0) < WORTHWHILE:
+        return None
+    return op(pt.maximum(x, 0)) + op(pt.log(1 + pt.exp(-abs(x))))
+
+
+def rearranged(terms: Sequence[Variable], tiled: bool) -> Variable:
+    """Return the same sum, with scalars taken outside it and linear residuals reduced."""
     parts = []
     for term in terms:
         squares: list[Variable] = []
         whole = _sum(term, squares)
         tiles = _tiles(term) if tiled and not squares else [term]
         parts += [whole] if len(tiles) == 1 else [_sum(tile, None) for tile in tiles]
-    return Simplifier()([added(parts)])[0]
+    return added(parts)
 
 
 def added(parts: Sequence[Variable]) -> Variable:
@@ -65,7 +84,7 @@ def _rows(term: Variable, rows: slice) -> Variable:
             or (isinstance(op, CAReduce) and op.axis is not None and 0 not in op.axis)
         ):
             return op(cut(inputs[0]), *inputs[1:])
-        if is_lookup(value):
+        if is_lookup(value) and inputs[1].ndim:
             return op(inputs[0], cut(inputs[1]))
         return value[rows]
 
@@ -88,7 +107,7 @@ def _sum(value: Variable, squares: list[Variable] | None) -> Variable:
         return _sum(part, squares) if repeats == 1 else _sum(part, squares) * np.float64(repeats)
 
     scalars = [v.squeeze() for v in inputs if static_size(v) == 1]
-    arrays = [v for v in inputs if static_size(v) != 1]
+    arrays = [v.astype(value.dtype) for v in inputs if static_size(v) != 1]
     if isinstance(op, ps.Add | ps.Sub | ps.Neg):
         return value.owner.op(*map(spread, inputs))
     if isinstance(op, ps.Mul) and scalars:
@@ -99,19 +118,15 @@ def _sum(value: Variable, squares: list[Variable] | None) -> Variable:
         return pt.switch(scalars[0], spread(inputs[1]), spread(inputs[2]))
     if isinstance(op, ps.Switch) and (shared := _shared_branch(*inputs)) is not None:
         return _sum(shared, squares)
-    if isinstance(op, ps.Softplus):
-        # A sum needs only absolute accuracy, and log is three times as fast as log1p.
-        (x,) = inputs
-        return pt.maximum(x, 0).sum(dtype="float64") + pt.log(1 + pt.exp(-abs(x))).sum(
-            dtype="float64"
-        )
-    if isinstance(op, ps.Sqr) or (isinstance(op, ps.Pow) and _equals(inputs[1], 2)):
+    is_square = isinstance(op, ps.Sqr) or (isinstance(op, ps.Pow) and equals(inputs[1], 2))
+    if is_square and static_size(inputs[0]) == size:
         residual, scale = inputs[0], pt.constant(1.0)
         if (
             isinstance(scalar_op(residual), ps.TrueDiv)
             and static_size(residual.owner.inputs[1]) == 1
         ):
             residual, scale = residual.owner.inputs[0], residual.owner.inputs[1].squeeze()
+        residual = residual.astype(value.dtype)
         reduced = None if squares is None else sum_of_squares(residual)
         if squares is not None and reduced is not None:
             squares.append(reduced)
@@ -120,13 +135,9 @@ def _sum(value: Variable, squares: list[Variable] | None) -> Variable:
     return value.sum(dtype="float64")
 
 
-def _equals(value: Variable, number: float) -> bool:
-    return isinstance(value, Constant) and bool(np.all(value.data == number))
-
-
 def _shared_branch(mask: Variable, left: Variable, right: Variable) -> Variable | None:
     """Turn switch(mask, f(a), f(b)) into f(switch(mask, a, b)), so that f runs once."""
-    if not isinstance(mask, Constant):
+    if not (isinstance(mask, Constant) and left.dtype == right.dtype and "float" in left.dtype):
         return None
     if isinstance(scalar_op(left), ps.Neg) and left.owner.inputs[0] is right:
         return right * np.where(mask.data, -1, 1).astype(right.dtype)

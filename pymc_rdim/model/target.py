@@ -4,7 +4,6 @@ import operator
 import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -17,9 +16,9 @@ from pymc.pytensorf import find_rng_nodes
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
-from pytensor.scan.op import Scan
 
-from pymc_rdim.backend.graph import all_nodes, calls_user_code, prepare, shared_inputs
+from pymc_rdim.backend.gradient import with_gradient
+from pymc_rdim.backend.graph import calls_user_code, prepare, shared_inputs, without_shape_draws
 from pymc_rdim.backend.program import Program
 from pymc_rdim.backend.sums import total
 from pymc_rdim.calls.evaluator import Evaluator
@@ -78,13 +77,14 @@ class Target:
         factors = list(
             dict.fromkeys(factors or model.free_RVs + model.observed_RVs + model.potentials)
         )
-        terms = dict(zip(factors, model.logp(factors, sum=False), strict=True))
+        logps = map(without_shape_draws, model.logp(factors, sum=False))
+        terms = dict(zip(factors, logps, strict=True))
         _refuse_random(terms)
         self.point = (
             dict(point) if point and is_part else _checked_point(initial_point(model), point or {})
         )
         self.symbols = {
-            v: pt.tensor(v.name, dtype=v.dtype, shape=self.point[v.name].shape)
+            v: pt.tensor(name=v.name, dtype=v.dtype, shape=self.point[v.name].shape)
             for v in model.value_vars
         }
         if not self.is_whole:
@@ -208,20 +208,28 @@ class Target:
             if not len(rows):
                 break
             if stage is self._stages[-1]:
-                if self.evaluations + len(rows) > self.budget:
-                    raise BudgetError
-                self.evaluations += len(rows)
+                self._count(len(rows))
             part = self.evaluate(stage, values)
-            result[rows] += part
-            # Far out, a Potential that cancels the prior leaves nothing but rounding error.
-            rounding = self.space.resolution * part
-            if (rounding > 0.01).any():
-                result[rows[np.abs(result[rows]) < 100 * rounding * (rounding > 0.01)]] = np.nan
+            result[rows] = self._added(result[rows], part)
             alive = part > -np.inf
             if not alive.all():
                 rows, values = rows[alive], [value[alive] for value in values]
-        # An overflow to +inf is as meaningless as NaN.
-        result[result == np.inf] = np.nan
+        return result
+
+    def _count(self, rows: int) -> None:
+        if self.evaluations + rows > self.budget:
+            raise BudgetError
+        self.evaluations += rows
+
+    def _added(self, logp: Array, part: Array) -> Array:
+        """Add one stage's terms to those of the stages before it."""
+        result = logp + part
+        # Far out, a Potential that cancels the prior leaves nothing but rounding error.
+        rounding = self.space.resolution * part
+        if (rounding > 0.01).any():
+            result[np.abs(result) < 100 * rounding * (rounding > 0.01)] = np.nan
+            # An overflow to +inf is as meaningless as NaN.
+            result[result == np.inf] = np.nan
         return result
 
     def evaluate(self, program: Program, values: list[Array], shape: tuple[int, ...] = ()) -> Array:
@@ -275,25 +283,50 @@ class Target:
 
     @cached_property
     def _gradient(self) -> Program | None:
-        terms = list(self.terms.values())
-        if self.is_opaque or any(isinstance(node.op, Scan) for node in all_nodes(terms)):
+        if self.space.is_integer.all():
             return None
         inputs = [self.symbols[v] for v in self.variables]
         try:
-            parts = pt.grad(total(terms, tiled=False), inputs, disconnected_inputs="ignore")
+            return self.program(with_gradient(self.staged_terms(), inputs))
         except (NotImplementedError, NullTypeGradError):
             return None
-        program = self.program(prepare(parts, {}))
-        start = self.space.split(self.space.flatten(self.point)[None])
-        with suppress(np.linalg.LinAlgError):
-            program(start, self.context)
-        return None if program.looped else program
 
-    def gradient(self, x: Array) -> Array | None:
-        """Return the gradient at each row, or None if the graph has no quick one."""
+    def value_and_gradient(self, x: Array) -> tuple[Array, Array] | None:
+        """Return the log density and the gradient at each row, or None if there is no gradient.
+
+        The gradient is zero for integers, and wherever the log density is not finite.
+        """
         if self._gradient is None:
             return None
-        return self.evaluate(self._gradient, self.space.split(x), (self.space.size,)).astype(float)
+        if not (self.is_opaque or self.space.is_integer.any()):
+            try:
+                return self._differentiated(self._gradient, x, np.zeros(len(x)))
+            except LikelihoodError:
+                pass  # Perhaps at a row that the prior rules out.
+        return self._differentiated(self._gradient, x, self._through(self._stages[:-1], x))
+
+    def _differentiated(self, program: Program, x: Array, prior: Array) -> tuple[Array, Array]:
+        allowed = np.isfinite(x).all(axis=1) & (prior > -np.inf)
+        if not (allowed.all() and len(x)):
+            logp, gradient = np.where(np.isnan(prior), np.nan, -np.inf), np.zeros(x.shape)
+            if allowed.any():
+                found = self._differentiated(program, x[allowed], prior[allowed])
+                logp[allowed], gradient[allowed] = found
+            return logp, gradient
+        self._count(len(x))
+        stages = len(self._stages)
+        joined = self.evaluate(program, self.space.split(x), (stages + self.space.size,))
+        logp, gradient = np.zeros(len(x)), np.require(joined[:, stages:], requirements="W")
+        with np.errstate(invalid="ignore"):
+            for part in joined[:, :stages].T:
+                logp = np.where(logp > -np.inf, self._added(logp, part), logp)
+        gradient[~np.isfinite(logp)] = 0.0
+        return logp, gradient
+
+    def gradient(self, x: Array) -> Array | None:
+        """Return the gradient at each row, or None if there is none."""
+        both = self.value_and_gradient(x)
+        return None if both is None else both[1]
 
     @cached_property
     def _elements(self) -> tuple[Program, int]:
