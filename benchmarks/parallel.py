@@ -1,4 +1,4 @@
-"""Speed-up of a whole run, fit included, when each call sleeps 20 ms on average."""
+"""Speed-up of a whole run, fit included, when each call sleeps 50 ms on average."""
 
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -7,7 +7,7 @@ import pymc_rdim
 from benchmarks import harness
 from benchmarks.simulators import SIMULATORS
 
-SECONDS = 0.02
+SECONDS = 0.05
 
 
 def sleeping(simulator, uneven):
@@ -37,7 +37,7 @@ if __name__ == "__main__":
     make = SIMULATORS[args.simulator]
     counted = make(args.posteriors)
     pymc_rdim.sample(model=counted.model(), random_seed=1, progressbar=False)
-    print(f"The serial time is taken as {counted.calls:,} calls × 20 ms.")
+    print(f"The serial time is taken as {counted.calls:,} calls × {1000 * SECONDS:.0f} ms.")
     harness.header("Executor", "8 workers", "32 workers", "8, uneven", "32, uneven")
     pools = {"threads": ThreadPoolExecutor, "processes": ProcessPoolExecutor, "dask": dask}
     for name in harness.chosen(pools, args):

@@ -17,15 +17,18 @@ from pymc.backends.ndarray import NDArray
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from pymc_rdim.chains.independence import Draws, IndependenceChain, burn_in
+from pymc_rdim.calls.checkpoint import Checkpoint
+from pymc_rdim.calls.workers import WorkersFailed
+from pymc_rdim.chains.independence import Draws, burn_in
 from pymc_rdim.errors import BudgetError
 from pymc_rdim.model.fitted import Fitted, checked_log_c, fit_target, numerics
 from pymc_rdim.model.problem import hints_from
+from pymc_rdim.model.progress import Chains, fit_once
 from pymc_rdim.model.recorded import Recorded
-from pymc_rdim.model.resume import resumed
-from pymc_rdim.model.target import Target
+from pymc_rdim.model.resume import ResumableTarget
 from pymc_rdim.model.variables import value_variables
 from pymc_rdim.results.problems import rejection_problems
+from pymc_rdim.results.statistics import REJECTION
 from pymc_rdim.steps.rejection import mass_of_prior, run_statistics
 
 _log = logging.getLogger("pymc.rdim")
@@ -66,6 +69,7 @@ def sample(
         Evaluates the likelihood. The draws do not depend on it.
     checkpoint : path-like, optional
         A file that records the run. The same call resumes it, and one with more draws extends it.
+        It is refused if the log density has changed since.
     envelope, log_c : optional
         As for `RejectionIndependenceMH`.
     initvals : dict or list of dicts, optional
@@ -87,20 +91,30 @@ def sample(
     began, model, log_c = time.monotonic(), pm.modelcontext(model), checked_log_c(log_c)
     draws, chains = _count("draws", draws), _count("chains", chains)
     target_ess = None if target_ess is None else _count("target_ess", np.ceil(target_ess))
-    target = Target(model, value_variables(model, None), None, compile_kwargs, executor)
+    target = ResumableTarget(model, value_variables(model, None), None, compile_kwargs, executor)
     if max_evaluations is not None:
         target.budget = _count("max_evaluations", max_evaluations)
     hints, recorded = hints_from(target, initvals), Recorded(target, var_names)
     seed = None if random_seed is None else int(np.random.default_rng(random_seed).integers(2**62))
     with ExitStack() as stack:
-        if checkpoint is not None:
-            seed = stack.enter_context(resumed(target, checkpoint, seed))
-        fit_rng, *rngs = np.random.default_rng(seed).spawn(chains + 1)
         try:
-            fitted = fit_target(target, fit_rng, envelope, log_c, hints, progressbar)
-            run = _Run(fitted, recorded, rngs)
+            store = None
+            if checkpoint is not None:
+                store = stack.enter_context(target.resumed(checkpoint, seed))
+                seed = store.header["seed"]
+            fit_rng, *rngs = np.random.default_rng(seed).spawn(chains + 1)
+
+            def fit(given: Any) -> Fitted:
+                return fit_target(target, fit_rng, given, log_c, hints, progressbar)
+
+            fitted = (
+                fit_once(store, fit, log_c, hints) if store and envelope is None else fit(envelope)
+            )
+            run = _Run(fitted, recorded, rngs, store)
             stack.enter_context(numerics(target))
             run.sample(draws, target_ess, progressbar, resumable=checkpoint is not None)
+        except WorkersFailed as failure:
+            raise failure.__cause__ from None  # type: ignore[misc]
         except BudgetError:
             raise BudgetError(
                 f"max_evaluations={max_evaluations:,} ran out before the first draw. A fit takes "
@@ -129,12 +143,11 @@ def _count(name: str, value: Any) -> int:
 class _Run:
     """Chains that advance in turn, so that they are of equal length whenever the run stops."""
 
-    def __init__(self, fitted: Fitted, recorded: Recorded, rngs: list[Any]) -> None:
-        self._fitted, self._recorded = fitted, recorded
-        self._chains = [
-            IndependenceChain(fitted.problem, fitted.envelope, rng, fitted.least_batch)
-            for rng in rngs
-        ]
+    def __init__(
+        self, fitted: Fitted, recorded: Recorded, rngs: list[Any], checkpoint: Checkpoint | None
+    ) -> None:
+        self._fitted, self._recorded, self._count = fitted, recorded, len(rngs)
+        self._chains = Chains(fitted, rngs, checkpoint)
         self._values: list[list[Draws]] = []
         self._statistics: list[list[Draws]] = []
         self._length = 0
@@ -143,7 +156,7 @@ class _Run:
         self, draws: int, target_ess: int | None, progressbar: bool, resumable: bool
     ) -> None:
         columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeRemainingColumn()
-        count, wanted = len(self._chains), draws
+        count, wanted = self._count, draws
         if target_ess is not None:
             wanted = max(20, -(-target_ess // count))
         try:
@@ -162,6 +175,12 @@ class _Run:
             _log.warning("%s after %d of %d draws in each chain.", cause, self._length, wanted)
 
     def _extend(self, missing: int, advance: Callable[[int], None]) -> None:
+        batches = self._chains.read(missing) if self._chains.unread else self._new(missing, advance)
+        self._values.append([self._recorded(batch.pop("x")) for batch in batches])
+        self._statistics.append(batches)
+        self._length += len(batches[0]["lp"])
+
+    def _new(self, missing: int, advance: Callable[[int], None]) -> list[Draws]:
         problem, target = self._fitted.problem, self._fitted.target
         trials = self._fitted.envelope.report.trials_per_draw
         most = (
@@ -169,18 +188,12 @@ class _Run:
             if target.evaluator.workers
             else problem.affordable(0.25 / trials, 50, 2**20 / problem.size)
         )
-        affordable = (target.budget - target.evaluations) / (2 * trials * len(self._chains))
+        affordable = (target.budget - target.evaluations) / (2 * trials * self._count)
         # Burn-in goes with the first batch, as workers would idle through one of its own.
         burn = 0 if self._length else burn_in(self._fitted.envelope)
         count = int(max(1, min(missing, most, affordable - burn)))
         later = int(max(0, min(missing, affordable - burn) - count))
-        batches = []
-        for chain in self._chains:
-            batches.append({name: v[burn:] for name, v in chain.run(burn + count, later).items()})
-            advance(count)
-        self._values.append([self._recorded(batch.pop("x")) for batch in batches])
-        self._statistics.append(batches)
-        self._length += count
+        return self._chains.run(burn, count, later, advance)
 
     def _needed_for(self, target_ess: int) -> int:
         from arviz_stats.base import array_stats
@@ -199,7 +212,13 @@ class _Run:
         return _joined(self._values[: len(self._statistics)], names)
 
     def statistics(self) -> Draws:
-        return _joined(self._statistics, self._statistics[0][0])
+        # Draws that an earlier release stored lack the statistics that were added since.
+        kinds = REJECTION | {name: v.dtype.type for name, v in self._statistics[-1][0].items()}
+        for batch in (batch for batches in self._statistics for batch in batches):
+            for name in kinds.keys() - batch.keys():
+                is_float = np.dtype(kinds[name]).kind == "f"
+                batch[name] = np.full(len(batch["lp"]), np.nan if is_float else 0, kinds[name])
+        return _joined(self._statistics, kinds)
 
 
 def _joined(rounds: list[list[Draws]], names: Iterable[str]) -> Draws:

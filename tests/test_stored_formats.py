@@ -1,12 +1,19 @@
 """Files written by earlier versions, one for each format version, still open."""
 
+import hashlib
+import io
+import re
 import shutil
+import sqlite3
+import zlib
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from pymc_rdim import Envelope
+from tests.calls.test_checkpoint import WITNESSES, act_as_a_later_release
 from tests.support import Recorder, assert_mean, drive, simulator_model, values
 
 STORED = Path(__file__).parent / "stored"
@@ -21,9 +28,68 @@ def test_envelope_version_1(name):
     )
 
 
-def test_checkpoint_version_1(tmp_path):
-    path, likelihood = shutil.copy(STORED / "checkpoint_v1.db", tmp_path), Recorder()
-    idata = drive(simulator_model(likelihood, shape=()), 300, checkpoint=path)
+def resume(path, likelihood, draws):
+    return drive(simulator_model(likelihood, shape=()), draws, checkpoint=path)
+
+
+def test_checkpoint_version_1(tmp_path, caplog):
+    path = Path(shutil.copy(STORED / "checkpoint_v1.db", tmp_path))
+    with pytest.raises(ValueError, match="log density has changed"):
+        resume(path, Recorder(centre=1.1), 300)
+    idata = resume(path, Recorder(), 300)
     assert_mean(values(idata, "x")[..., 0], 0.9)
-    # The initial point is among the stored results.
-    assert np.abs(likelihood.seen).sum(axis=1).min() > 0
+    assert re.search(r"version 1 checkpoint: \d+ of its 83 stored results", caplog.text)
+    np.testing.assert_array_equal(
+        values(resume(path, again := Recorder(), 300), "x"), values(idata, "x")
+    )
+    assert len(again.seen) <= WITNESSES
+    assert path.read_bytes() == (STORED / "checkpoint_v1.db").read_bytes()
+
+
+def version_1_of_this_release(folder, likelihood):
+    """Return a version 1 file that holds the calls that today's fit makes."""
+    path = shutil.copy(STORED / "checkpoint_v1.db", folder)
+    resume(None, likelihood, 50)
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("DELETE FROM results")
+        for x in list(likelihood.seen):
+            # The other task stands for a part of the model, which has the same arguments.
+            for task, result in ((b"task 0", 0.0), (b"task 2", likelihood(x))):
+                key, npy = hashlib.sha256(task + x.tobytes()).digest()[:16], io.BytesIO()
+                np.save(npy, result)
+                row = key, npy.getvalue(), zlib.crc32(key + npy.getvalue())
+                database.execute("REPLACE INTO results VALUES (?, ?, ?)", row)
+    return path
+
+
+def test_version_1_saves_the_calls_that_are_asked_for_again(tmp_path, caplog):
+    path, fresh, resumed = version_1_of_this_release(tmp_path, Recorder()), Recorder(), Recorder()
+    np.testing.assert_array_equal(
+        values(resume(path, resumed, 50), "x"), values(resume(None, fresh, 50), "x")
+    )
+    used = int(re.search(r"(\d+) of its", caplog.text)[1])
+    assert used > 0.7 * len(fresh.seen)
+    assert 0 < len(resumed.seen) + used - len(fresh.seen) < WITNESSES
+
+
+def test_version_1_is_refused_once_a_failure_turns_out_mended(tmp_path):
+    class Broken(Recorder):
+        def __call__(self, x):
+            return super().__call__(x) + (np.nan if x[0] > 2 else 0)
+
+    with pytest.raises(ValueError, match="has changed"):
+        resume(version_1_of_this_release(tmp_path, Broken()), Recorder(), 50)
+
+
+def test_checkpoint_version_2_saves_its_fit_and_draws_under_another_release(tmp_path, monkeypatch):
+    # The file holds a run of 50 draws in each chain.
+    act_as_a_later_release(monkeypatch)
+    path = shutil.copy(STORED / "checkpoint_v2.db", tmp_path)
+    stored = resume(path, checks := Recorder(), 50)
+    assert len(checks.seen) <= 2 * WITNESSES < stored.sample_stats.attrs["evaluations"] / 10
+    idata = resume(path, likelihood := Recorder(), 300)
+    np.testing.assert_array_equal(values(idata, "x")[:, :50], values(stored, "x"))
+    assert len(likelihood.seen) < 1.1 * values(idata, "rdim_n_trials")[:, 50:].sum() + WITNESSES
+    assert_mean(values(idata, "x")[..., 0], 0.9)
+    with pytest.raises(ValueError, match="log density has changed"):
+        resume(path, Recorder(centre=1.1), 50)

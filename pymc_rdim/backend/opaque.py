@@ -1,10 +1,11 @@
 """Ops that run the user's code, and the calls that a batch makes to them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.compile.ops import FromFunctionOp
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.tensor.blockwise import Blockwise
@@ -12,23 +13,17 @@ from pytensor.tensor.blockwise import Blockwise
 from pymc_rdim.backend.blockwise import core_node
 from pymc_rdim.backend.operations import performer
 from pymc_rdim.calls.evaluator import Evaluator
-from pymc_rdim.calls.workers import CallFailed
+from pymc_rdim.calls.tasks import CallFailed, Row
 from pymc_rdim.errors import ModelError
 from pymc_rdim.numerics import Array
 
 
 class BlackBox(Op):
-    """The Op behind `black_box`.
-
-    Attributes
-    ----------
-    known : tuple or None
-        Arguments and their result, left here to spare the next call at the same point.
-    """
+    """The Op behind `black_box`."""
 
     def __init__(self, fn: Callable[..., Any], result_type: Any, vectorized: bool = False) -> None:
         self.fn, self.result_type, self.vectorized = fn, result_type, vectorized
-        self.known: tuple[Sequence[Array], Array] | None = None
+        self.offer([])
 
     def __str__(self) -> str:
         return f"black_box({getattr(self.fn, '__name__', 'fn')})"
@@ -38,18 +33,20 @@ class BlackBox(Op):
         return Apply(self, [pt.as_tensor(v) for v in inputs], [self.result_type()])
 
     def perform(self, node: Apply, inputs: Sequence[Array], outputs: list[list[Any]]) -> None:
-        """Call the function for one point."""
-        recalled = self.recall(inputs)
-        outputs[0][0] = self.evaluate([inputs])[0] if recalled is None else recalled.copy()
+        """Call the function for one point, unless its result was offered."""
+        # The arguments may differ by another back end's rounding.
+        for arguments, result in self._offered.get(_rounded(inputs), []):
+            pairs = zip(inputs, arguments, strict=True)
+            if all(np.shape(a) == b.shape and np.allclose(a, b, 1e-14, 0) for a, b in pairs):
+                outputs[0][0] = result.copy()
+                return
+        outputs[0][0] = self.evaluate([inputs])[0]
 
-    def recall(self, arguments: Sequence[Array]) -> Array | None:
-        """Return the known result if these are its arguments, up to another back end's rounding."""
-        if self.known is None:
-            return None
-        pairs = zip(arguments, self.known[0], strict=True)
-        if all(np.shape(a) == b.shape and np.allclose(a, b, rtol=1e-14, atol=0) for a, b in pairs):
-            return self.known[1]
-        return None
+    def offer(self, calls: Iterable[tuple[Row, Array]]) -> None:
+        """Keep these arguments and results, and no others, to spare PyTensor the same calls."""
+        self._offered: dict[bytes, list[tuple[Row, Array]]] = {}
+        for call in calls:
+            self._offered.setdefault(_rounded(call[0]), []).append(call)
 
     def evaluate(self, rows: Sequence[Sequence[Array]]) -> list[Array]:
         """Call the function for each row of arguments, which it is free to modify."""
@@ -61,13 +58,13 @@ class BlackBox(Op):
                     f"{self} got {len(rows)} points and returned shape {np.shape(batch)}. With "
                     "vectorized=True, return one result for each entry of the leading axis."
                 )
-            return [self._checked(result, dtype) for result in np.asarray(batch)]
+            return [self._checked(result, dtype) for result in _unmasked(batch, dtype, self)]
         return [self._checked(self.fn(*(np.array(v)[()] for v in row)), dtype) for row in rows]
 
     def _checked(self, result: Any, dtype: str) -> Array:
         if result is None:
             raise ModelError(f"{self} returned None. Return a number or an array.")
-        result = np.array(result, dtype=dtype)
+        result = _unmasked(result, dtype, self)
         expected = None if self.result_type is None else self.result_type.shape
         if expected is None or None in expected or result.shape == expected:
             return result
@@ -79,11 +76,32 @@ class BlackBox(Op):
         )
 
 
+def _rounded(arguments: Row) -> bytes:
+    """Return a key that arguments share if they differ by rounding, but for a tiny chance."""
+    mantissas = (np.frexp(np.ravel(v)[:16].real.astype(float))[0] for v in arguments)
+    return b"".join(v.astype("float32").tobytes() for v in mantissas)
+
+
+def _unmasked(result: Any, dtype: str, op: Op) -> Array:
+    """Copy a result to an array of this dtype, with NaN where it is masked."""
+    if not isinstance(result, float) and type(result) is not np.ndarray:
+        result = np.ma.asarray(result)
+    if np.iscomplexobj(result) and np.dtype(dtype).kind != "c":
+        raise ModelError(
+            f"{op} returned complex numbers. Return real ones: take .real or abs() if that is what "
+            "you mean, and give NaN where the result is undefined."
+        )
+    if np.ma.is_masked(result):
+        result = np.ma.filled(result.astype(dtype), np.nan)
+    return np.array(result, dtype=dtype)
+
+
 class _Task:
     """Calls one opaque Op for rows of arguments. It holds the data, and goes to a worker once."""
 
     def __init__(self, node: Apply, constants: dict[int, Array]) -> None:
         self._node, self._constants = node, constants
+        self.is_stateful = not isinstance(node.op, BlackBox | FromFunctionOp)
 
     def arguments(self, row: Sequence[Array]) -> list[Array]:
         varying = iter(row)
@@ -97,7 +115,11 @@ class _Task:
         perform = performer(self._node)
         # Copies both ways, because the user's code may write to its inputs or reuse its outputs.
         arguments = (self.arguments([np.array(v) for v in row]) for row in rows)
-        return [[np.array(result) for result in perform(*row)] for row in arguments]
+        dtypes = [v.dtype for v in self._node.outputs]
+        return [
+            [_unmasked(*pair, op) for pair in zip(perform(*row), dtypes, strict=True)]
+            for row in arguments
+        ]
 
 
 class Calls:
@@ -117,32 +139,40 @@ class Calls:
                 constants[i] = source.data
         self._varying = [i for i in range(len(node.inputs)) if i not in constants]
         self._task, self._evaluator, self._op = _Task(core, constants), evaluator, core.op
-        self._name = evaluator.name_of(core.op, constants)
+        op = function = core.op
+        if isinstance(op, BlackBox):
+            # One function may have an Op for each subject.
+            function = id(op.fn), op.result_type, op.vectorized
+        self._name = evaluator.name_of(function, constants)
         self._dtypes = [v.dtype for v in node.outputs]
-        self._latest: tuple[Sequence[Array], Array] | None = None
+        self._register()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state
+        self._register()
+
+    def _register(self) -> None:
+        vectorized = isinstance(self._op, BlackBox) and self._op.vectorized
+        self._evaluator.functions.setdefault(self._name, (self._task, vectorized))
+        # What was offered may be from before the function changed.
+        self._latest: list[tuple[Row, Row]] = []
+        self.offer_latest()
 
     def __call__(self, *values: Array) -> list[Array]:
         """Return the outputs for every row."""
         count = max(map(len, values))
         columns = [np.broadcast_to(values[i], (count, *values[i].shape[1:])) for i in self._varying]
         rows = [[column[i, ...] for column in columns] for i in range(count)]
-        op = self._op
-        if isinstance(op, BlackBox) and op.known is not None and count == 1:
-            recalled = op.recall(self._task.arguments(rows[0]))
-            if recalled is not None and self._evaluator.remember(self._name, rows[0], [recalled]):
-                op.known = None
         try:
-            results = self._evaluator.map_calls(
-                self._name, self._task, rows, getattr(op, "vectorized", False)
-            )
+            results = self._evaluator.map_calls(self._name, rows)
         except CallFailed as failure:
             failure.batch_size = count
             raise
-        self._latest = rows[-1], results[-1][0]
+        self._latest = list(zip(rows, results, strict=True))
         outputs = zip(zip(*results, strict=True), self._dtypes, strict=True)
         return [np.array(column, dtype=dtype) for column, dtype in outputs]
 
     def offer_latest(self) -> None:
-        """Leave the last result with the Op, for PyMC's trace, which is about to ask for it."""
-        if isinstance(self._op, BlackBox) and self._latest is not None:
-            self._op.known = self._task.arguments(self._latest[0]), self._latest[1]
+        """Leave the last results with the Op, for PyMC's trace, which is about to ask for them."""
+        if isinstance(self._op, BlackBox):
+            self._op.offer((self._task.arguments(row), result[0]) for row, result in self._latest)

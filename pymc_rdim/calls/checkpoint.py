@@ -1,31 +1,37 @@
-"""A run's evaluations in an SQLite file.
+"""A run's calls to the user's code, and its other records, in an SQLite file."""
 
-A run is a deterministic function of its seed and its evaluations, so replaying it against this
-log resumes it exactly, in the fit as well as in the chains.
-"""
-
-import io
+import errno
 import json
 import os
 import sqlite3
 import time
 import zlib
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pymc_rdim.numerics import Array
+from pymc_rdim.calls.tasks import Row
+from pymc_rdim.calls.witnesses import BULKY_BYTES, Call, nbytes, sketch
 
 FORMAT = "pymc_rdim checkpoint"
-VERSION = 1
+VERSION = 2
 COMMIT_SECONDS = 1.0
+PENDING_BYTES = 2**25  # Bulky results wait in the file, up to this, for the densities they give.
+
+# Each table ends in a checksum of the other columns.
+_TABLES = {
+    "header": "json TEXT",
+    "calls": "key BLOB PRIMARY KEY, function TEXT, arguments BLOB, result BLOB, bytes INTEGER",
+    "pending": "key BLOB PRIMARY KEY, result BLOB",
+    "records": "name TEXT PRIMARY KEY, json TEXT, arrays BLOB",
+}
 
 
 class Checkpoint:
-    """An append-only table of results.
+    """An open file, which no other run can use until it is closed.
 
     Parameters
     ----------
@@ -36,21 +42,28 @@ class Checkpoint:
     Attributes
     ----------
     header : dict
-    is_new : bool
+    call_bytes : int
+        The size of the largest result, or list of arguments, so far.
     """
 
     def __init__(self, path: str | os.PathLike[str], header: dict[str, Any]) -> None:
         self.path = Path(path)
-        self.is_new = not self.path.exists()
-        if self.is_new:
-            self._create(header)
-        self._database = sqlite3.connect(self.path)
+        if self.path.is_dir():
+            raise IsADirectoryError(
+                f"checkpoint: {self.path} is a folder. Name a file, such as {self.path / 'run.db'}."
+            )
+        if not self.path.parent.is_dir():
+            raise FileNotFoundError(f"checkpoint: the folder {self.path.parent} does not exist.")
+        self._committed, self._unsaved_seconds, self._room = time.monotonic(), 0.0, 0
+        self.call_bytes = 0
+        with self._explained():
+            self._database = sqlite3.connect(self.path, timeout=0.5)
         try:
+            self._lock_or_create(header)
             self.header = self._verified_header()
-        except (sqlite3.Error, ValueError, TypeError) as error:
+        except BaseException:
             self._database.close()
-            raise self.refusal(f"it is damaged, or is no checkpoint of ours ({error})") from error
-        self._committed = time.monotonic()
+            raise
 
     def refusal(self, reason: str) -> ValueError:
         """Return the error for a file that cannot be resumed."""
@@ -59,60 +72,160 @@ class Checkpoint:
             "Give checkpoint= another path, or delete the file to start again."
         )
 
-    def _create(self, header: dict[str, Any]) -> None:
-        if not self.path.parent.is_dir():
-            raise FileNotFoundError(f"checkpoint: the folder {self.path.parent} does not exist.")
-        draft = self.path.with_name(self.path.name + ".partial")
-        draft.unlink(missing_ok=True)
-        text = json.dumps({"format": FORMAT, "version": VERSION, **header})
-        with closing(sqlite3.connect(draft)) as database, database:
-            database.execute("CREATE TABLE header (json TEXT, crc INTEGER)")
-            database.execute("CREATE TABLE results (key BLOB PRIMARY KEY, npy BLOB, crc INTEGER)")
-            database.execute("INSERT INTO header VALUES (?, ?)", (text, zlib.crc32(text.encode())))
-        draft.replace(self.path)
+    def query(self, sql: str, *values: Any) -> Iterator[Any]:
+        """Yield the rows that a statement selects."""
+        with self._explained():
+            yield from self._database.execute(sql, values)
 
-    def _verified_header(self) -> dict[str, Any]:
-        query = self._database.execute
-        if query("PRAGMA integrity_check").fetchone() != ("ok",):
-            raise ValueError("its tables are inconsistent")
-        text, crc = query("SELECT json, crc FROM header").fetchone()
-        header = json.loads(text)
-        if zlib.crc32(text.encode()) != crc or header.get("format") != FORMAT:
-            raise ValueError("its header is wrong")
-        if header["version"] > VERSION:
-            raise ValueError(f"format {header['version']} needs a newer pymc_rdim")
-        if any(zlib.crc32(key + npy) != crc for key, npy, crc in query("SELECT * FROM results")):
-            raise ValueError("a checksum fails")
-        return header
+    def get_call(self, key: bytes, function: str, arguments: Row) -> Row | None:
+        """Return a call's result, if all of it is stored."""
+        sql = "SELECT result FROM calls WHERE key = ? AND bytes <= ? UNION ALL "
+        found = [
+            *self.query(sql + "SELECT result FROM pending WHERE key = ?", key, BULKY_BYTES, key)
+        ]
+        return _unpacked(found[0][0]) if found else None
 
-    def get(self, key: bytes) -> list[Array] | None:
-        """Return the arrays stored under a key."""
-        row = self._database.execute("SELECT npy FROM results WHERE key = ?", (key,)).fetchone()
-        if row is None:
-            return None
-        buffer, arrays = io.BytesIO(row[0]), []
-        while buffer.tell() < len(row[0]):
-            arrays.append(np.load(buffer, allow_pickle=False))
-        return arrays
+    def put_call(self, key: bytes, function: str, call: Call, seconds: float) -> None:
+        """Store a call that took this long."""
+        size = max(nbytes(call.arguments), nbytes(call.result))
+        self.call_bytes = max(self.call_bytes, size)
+        self._unsaved_seconds += seconds
+        if size > BULKY_BYTES and nbytes(call.result) <= self._room:
+            self._room -= nbytes(call.result)
+            self._insert("pending", key, _packed(call.result))
+        arguments = _packed(call.arguments) if nbytes(call.arguments) <= BULKY_BYTES else None
+        self._insert("calls", key, function, arguments, _packed(sketch(call.result)), size)
+        self._commit_if_due()
 
-    def put(self, key: bytes, arrays: Sequence[Array]) -> None:
-        """Store arrays under a key."""
-        buffer = io.BytesIO()
-        for array in arrays:
-            np.save(buffer, array, allow_pickle=False)
-        npy = buffer.getvalue()
-        self._database.execute(
-            "INSERT OR REPLACE INTO results VALUES (?, ?, ?)", (key, npy, zlib.crc32(key + npy))
-        )
-        if time.monotonic() - self._committed > COMMIT_SECONDS:
-            self.commit()
+    def calls(self, function: str) -> list[Call]:
+        """Return the calls to a function, oldest first, with bulky results as sketches."""
+        sql = "SELECT arguments, result FROM calls WHERE function = ? AND arguments IS NOT NULL"
+        return [Call(*map(_unpacked, row)) for row in self.query(f"{sql} ORDER BY rowid", function)]
+
+    def forget_calls(self, function: str) -> None:
+        """Delete the calls to a function."""
+        self._execute("DELETE FROM calls WHERE function = ?", function)
+
+    @contextmanager
+    def holding_bulky(self) -> Iterator[None]:
+        """Keep bulky calls whole until the block has stored what it makes of them."""
+        self._room = PENDING_BYTES
+        try:
+            yield
+        finally:
+            self._room = 0
+        if self.call_bytes > BULKY_BYTES:
+            self._execute("DELETE FROM pending")
+
+    def put_record(self, name: str, fields: dict[str, Any], arrays: Row) -> None:
+        """Store JSON and arrays under a name, unless it is taken."""
+        self._insert("records", name, json.dumps(fields), _packed(arrays))
+        self._commit_if_due()
+
+    def records(self, prefix: str) -> list[tuple[dict[str, Any], Row]]:
+        """Return the records whose names start so, oldest first."""
+        sql = "SELECT json, arrays FROM records WHERE name GLOB ? ORDER BY rowid"
+        return [(json.loads(text), _unpacked(blob)) for text, blob in self.query(sql, prefix + "*")]
 
     def commit(self) -> None:
         """Make what was stored durable, in one transaction."""
-        self._database.commit()
-        self._committed = time.monotonic()
+        with self._explained():
+            self._database.commit()
+        self._committed, self._unsaved_seconds = time.monotonic(), 0.0
 
     def close(self) -> None:
         """Commit and release the file."""
+        try:
+            self.commit()
+        finally:
+            self._database.close()
+
+    def _commit_if_due(self) -> None:
+        if max(time.monotonic() - self._committed, self._unsaved_seconds) > COMMIT_SECONDS:
+            self.commit()
+
+    def _execute(self, sql: str, *values: Any) -> None:
+        list(self.query(sql, *values))
+
+    def _insert(self, table: str, *row: Any) -> None:
+        self._execute(
+            f"INSERT OR IGNORE INTO {table} VALUES ({'?, ' * len(row)}?)", *row, _crc(row)
+        )
+
+    def _lock_or_create(self, header: dict[str, Any]) -> None:
+        # The file is made in place, as SQLite discards any journal that it finds by an empty file.
+        self._execute("PRAGMA locking_mode = EXCLUSIVE")
+        if not self.path.stat().st_size:
+            self._execute("PRAGMA auto_vacuum = FULL")
+        self._execute("BEGIN EXCLUSIVE")
+        if not [*self.query("SELECT name FROM sqlite_master")]:
+            for table, columns in _TABLES.items():
+                self._execute(f"CREATE TABLE {table} ({columns}, crc INTEGER)")
+            self._insert("header", json.dumps({"format": FORMAT, "version": VERSION, **header}))
         self.commit()
-        self._database.close()
+
+    def _verified_header(self) -> dict[str, Any]:
+        if [*self.query("PRAGMA integrity_check")] != [("ok",)]:
+            raise self._damage("its tables are inconsistent")
+        rows = [*self.query("SELECT json, crc FROM header")]
+        if len(rows) != 1 or _crc(rows[0][:1]) != rows[0][1] or FORMAT not in rows[0][0]:
+            raise self._damage("its header is wrong")
+        header = json.loads(rows[0][0])
+        if header["version"] > VERSION:
+            raise ValueError(
+                f"Cannot resume from {self.path}: format {header['version']} needs a newer "
+                "pymc_rdim. The file is untouched. Upgrade, or give checkpoint= another path."
+            )
+        for table in _TABLES if header["version"] > 1 else ["results"]:
+            if any(_crc(row) != crc for *row, crc in self.query(f"SELECT * FROM {table}")):
+                raise self._damage("a checksum fails")
+        if header["version"] > 1:
+            ((self.call_bytes,),) = self.query("SELECT coalesce(max(bytes), 0) FROM calls")
+        return header
+
+    def _damage(self, detail: object) -> ValueError:
+        return self.refusal(f"it is damaged, or is no checkpoint of ours ({detail})")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Turn SQLite's errors into ones that name the cause and the remedy."""
+        try:
+            yield
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+                raise ValueError(
+                    f"The checkpoint {self.path} is locked: it is in use by another run or program."
+                    " Wait for that to end, or give checkpoint= another path."
+                ) from error
+            if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                raise OSError(
+                    errno.ENOSPC if code == sqlite3.SQLITE_FULL else errno.EIO,
+                    f"Cannot write the checkpoint {self.path}: the disk is full or failing "
+                    f"({error}). What was saved is safe. Free some space, or move the file, and "
+                    "run again to resume.",
+                ) from error
+            if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM):
+                raise PermissionError(
+                    f"Cannot write the checkpoint {self.path} ({error}). Make it and its folder "
+                    "writable, or copy it to one that is."
+                ) from error
+            raise self._damage(error) from error
+
+
+def _crc(row: Any) -> int:
+    return zlib.crc32(b"".join(v if isinstance(v, bytes) else str(v).encode() for v in row))
+
+
+def _packed(arrays: Row) -> bytes:
+    """Return a line of JSON with the dtypes and shapes, and then the raw data."""
+    layout = json.dumps([[a.dtype.str, *a.shape] for a in arrays], separators=(",", ":"))
+    return b"".join([layout.encode(), b"\n", *(a.tobytes() for a in arrays)])
+
+
+def _unpacked(blob: bytes) -> Row:
+    arrays, offset = [], blob.index(b"\n") + 1
+    for dtype, *shape in json.loads(blob[:offset]):
+        arrays.append(np.ndarray(shape, dtype, blob, offset).copy())
+        offset += arrays[-1].nbytes
+    return arrays

@@ -3,26 +3,35 @@
 import hashlib
 import multiprocessing
 import os
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from pymc_rdim.calls.checkpoint import Checkpoint
-from pymc_rdim.calls.workers import CallFailed, Row, Task, Workers, run_chunk
+from pymc_rdim.calls.tasks import CallFailed, Row, Task, run_chunk
+from pymc_rdim.calls.witnesses import Call, agree, nbytes, sketch, witnesses
+from pymc_rdim.calls.workers import Workers, WorkersFailed
 from pymc_rdim.numerics import Array
 
 MEMORY_BYTES = 2**28  # Results of the user's code are forgotten, oldest first, past this.
 THREADED_SECONDS = 0.004  # Shorter batches do not repay starting threads, or a trip to a worker.
 
 
+class NotStored(BaseException):
+    """`Evaluator.replaying` needed a call. As no fault of the model, it passes every handler."""
+
+
 def digest(name: str, arrays: Sequence[Array]) -> bytes:
     """Return a key for a list of arrays."""
     hasher = hashlib.sha256(name.encode())
-    for array in arrays:
-        hasher.update(np.ascontiguousarray(array).data)
+    for array in map(np.asarray, arrays):
+        hasher.update(f"{array.dtype.str}{array.shape}".encode())
+        hasher.update(array.tobytes())
     return hasher.digest()[:16]
 
 
@@ -35,117 +44,167 @@ class Evaluator:
 
     Attributes
     ----------
+    functions : dict
+        The user's code by name, each as a task and whether that takes whole batches.
     checkpoint : Checkpoint or None
         Where results are also stored, and looked up first.
+    stored : set of str
+        The functions for which that is so: those that were checked against it.
     forgetful : bool
         While true, the user's code runs even for a row that is remembered.
     """
 
     def __init__(self, executor: Executor | None = None) -> None:
         self.workers = None if executor is None else Workers(executor)
+        self.functions: dict[str, tuple[Task, bool]] = {}
         self.checkpoint: Checkpoint | None = None
-        self.forgetful = False
-        self._names: dict[Any, str] = {}
-        self._memory: OrderedDict[bytes, Row] = OrderedDict()
+        self.stored: set[str] = set()
+        self.forgetful = self.is_replaying = False
+        self._names: dict[Hashable, str] = {}
+        self._counts = Counter[str]()
+        self._memory: OrderedDict[bytes, tuple[str, Call]] = OrderedDict()
+        self._witnesses: dict[str, list[Call]] = {}
         self._bytes = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        left_behind: dict[str, Any] = {
-            "workers": None,
-            "checkpoint": None,
-            "_memory": OrderedDict(),
-            "_bytes": 0,
-        }
-        return self.__dict__ | left_behind | {"_names": dict(enumerate(self._names.values()))}
+        # Functions travel with the programs that call them, so that a worker gets each once.
+        kept = {"_counts": self._counts, "_witnesses": self._witnesses or self._chosen_witnesses()}
+        return Evaluator().__dict__ | kept
 
-    def new_name(self) -> str:
+    def new_name(self, kind: str = "task") -> str:
         """Return a name for a task, the same whenever the same model is built."""
-        return self._names.setdefault(object(), f"task {len(self._names)}")
+        self._counts[kind] += 1
+        return f"{kind} {self._counts[kind]}"
 
-    def name_of(self, op: Any, constants: dict[int, Array]) -> str:
-        """Return one name for all nodes that apply this Op to these constants."""
-        key = op, tuple(constants), digest("", list(constants.values()))
-        return self._names.setdefault(key, f"task {len(self._names)}")
+    def name_of(self, function: Hashable, constants: dict[int, Array]) -> str:
+        """Return one name for all nodes that apply this function to these constants."""
+        kind = digest(str(list(constants)), list(constants.values())).hex()[:12]
+        if (function, kind) not in self._names:
+            self._names[function, kind] = self.new_name(kind)
+        return self._names[function, kind]
 
     def map_blocks(
         self, name: str, task: Task, blocks: Sequence[Row], seconds: float, holds_gil: bool
     ) -> list[Row]:
         """Evaluate blocks of a graph that is all PyTensor, sharing them out if the work is long."""
         is_long = seconds > THREADED_SECONDS
-        workers = self.workers if is_long else None
-        if workers or self.checkpoint:
-            return self._map(name, task, blocks, 1, workers, memorise=False)
+        if is_long and self.workers:
+            try:
+                return self._run_all(name, task, blocks, 1)
+            except CallFailed as failure:
+                raise failure.error from None
         threads = min(len(blocks), _free_cores()) if is_long and not holds_gil else 1
         if threads == 1:
             return list(task(blocks))
         with ThreadPoolExecutor(threads) as pool:
             return [result for (result,) in pool.map(task, ([block] for block in blocks))]
 
-    def map_calls(self, name: str, task: Task, rows: Sequence[Row], vectorized: bool) -> list[Row]:
-        """Call the user's code for every row that has not been seen."""
-        chunk = (32 if self.workers else len(rows)) if vectorized else None
-        return self._map(name, task, rows, chunk, self.workers, memorise=True)
-
-    def remember(self, name: str, row: Row, result: Row) -> bool:
-        """Take note of a result that was found elsewhere; say whether it was news."""
-        key = digest(name, row)
-        is_news = key not in self._memory
-        self._memorise(key, result)
-        return is_news
-
-    def _map(
-        self,
-        name: str,
-        task: Task,
-        rows: Sequence[Row],
-        chunk: int | None,
-        workers: Workers | None,
-        memorise: bool,
-    ) -> list[Row]:
+    def map_calls(self, name: str, rows: Sequence[Row]) -> list[Row]:
+        """Call one of `functions` for every row that has not been seen."""
         keys = [digest(name, row) for row in rows]
-        found = {} if self.forgetful else {key: self._recall(key) for key in keys}
+        store = self.checkpoint if name in self.stored and not self.forgetful else None
+        found: dict[bytes, Row | None] = {}
+        with _blameless():
+            for key, row in zip(keys, rows, strict=True):
+                if key in self._memory and not self.forgetful:
+                    found[key] = self._memory[key][1].result
+                elif store and key not in found:
+                    found[key] = store.get_call(key, name, row)
         missing = list({key: i for i, key in enumerate(keys) if found.get(key) is None}.values())
+        if missing and self.is_replaying:
+            raise NotStored
+        job = self._job(name, [rows[i] for i in missing])
         try:
-            for position, result in _run(name, task, [rows[i] for i in missing], chunk, workers):
-                key = keys[missing[position]]
-                found[key] = result
-                if memorise and not self.forgetful:
-                    self._memorise(key, result)
-                if self.checkpoint and not self.forgetful:
-                    self.checkpoint.put(key, result)
+            for start, results, seconds in self._run(name, *job):
+                for i, result in zip(missing[start : start + len(results)], results, strict=True):
+                    found[keys[i]], call = result, Call([np.array(v) for v in rows[i]], result)
+                    if not self.forgetful:
+                        self._memorise(keys[i], name, call)
+                    if store:
+                        with _blameless():
+                            store.put_call(keys[i], name, call, seconds / len(results))
         except CallFailed as failure:
             failure.rows = [missing[position] for position in failure.rows]
-            if not memorise:
-                raise failure.error from None
             raise
-        finally:
-            if self.checkpoint:
-                self.checkpoint.commit()
+        if store and missing:
+            with _blameless():
+                store.commit()
         return [found[key] for key in keys]  # type: ignore[misc]
 
-    def _recall(self, key: bytes) -> Row | None:
-        result = self._memory.get(key)
-        return self.checkpoint.get(key) if result is None and self.checkpoint else result
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Raise `NotStored` in place of calling the user's code."""
+        self.is_replaying = True
+        try:
+            yield
+        finally:
+            self.is_replaying = False
 
-    def _memorise(self, key: bytes, result: Row) -> None:
-        self._memory[key] = result
-        self._bytes += _footprint(result)
+    def contradicted(self, name: str, calls: Sequence[Call]) -> bool:
+        """Make earlier calls again, and say whether any result differs."""
+        results = self._run_all(name, *self._job(name, [call.arguments for call in calls]))
+        pairs = zip(results, calls, strict=True)
+        return not all(agree(sketch(result), call.result) for result, call in pairs)
+
+    def start_afresh(self) -> bool:
+        """Forget every call. Say whether the functions still do what they did at first."""
+        self._witnesses = self._witnesses or self._chosen_witnesses()
+        self._memory, self._bytes = OrderedDict(), 0
+        if self.workers:
+            self.workers.forget()
+        try:
+            return not any(
+                self.contradicted(name, calls)
+                for name, calls in self._witnesses.items()
+                if name in self.functions
+            )
+        except CallFailed:
+            return False
+        except WorkersFailed as failure:
+            raise failure.__cause__ from None  # type: ignore[misc]
+
+    def _chosen_witnesses(self) -> dict[str, list[Call]]:
+        calls: dict[str, list[Call]] = {}
+        for name, call in self._memory.values():
+            calls.setdefault(name, []).append(Call(call.arguments, sketch(call.result)))
+        return {name: witnesses(made) for name, made in calls.items()}
+
+    def _job(self, name: str, rows: Sequence[Row]) -> tuple[Task, Sequence[Row], int | None]:
+        task, vectorized = self.functions[name]
+        return task, rows, (32 if self.workers else max(len(rows), 1)) if vectorized else None
+
+    def _run(
+        self, name: str, task: Task, rows: Sequence[Row], chunk: int | None
+    ) -> Iterator[tuple[int, Sequence[Row], float]]:
+        if self.workers and self.workers.is_usable():
+            yield from self.workers.map(name, task, rows, chunk)
+            return
+        for start in range(0, len(rows), chunk or 1):
+            began = time.perf_counter()
+            yield start, run_chunk(task, rows, start, chunk or 1), time.perf_counter() - began
+
+    def _run_all(self, name: str, task: Task, rows: Sequence[Row], chunk: int | None) -> list[Row]:
+        chunks = {start: results for start, results, _ in self._run(name, task, rows, chunk)}
+        return [result for start in sorted(chunks) for result in chunks[start]]
+
+    def _memorise(self, key: bytes, name: str, call: Call) -> None:
+        self._memory[key] = name, call
+        self._bytes += _footprint(call)
         while self._bytes > MEMORY_BYTES and len(self._memory) > 1:
-            self._bytes -= _footprint(self._memory.popitem(last=False)[1])
+            self._bytes -= _footprint(self._memory.popitem(last=False)[1][1])
 
 
-def _run(
-    name: str, task: Task, rows: Sequence[Row], chunk: int | None, workers: Workers | None
-) -> Iterator[tuple[int, Row]]:
-    if workers and workers.is_usable():
-        yield from workers.map(name, task, rows, chunk)
-        return
-    for start in range(0, len(rows), chunk or 1):
-        yield from enumerate(run_chunk(task, rows, start, chunk or 1), start)
+@contextmanager
+def _blameless() -> Iterator[None]:
+    """Keep a fault of the checkpoint from being taken for the model's."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise WorkersFailed from error
 
 
-def _footprint(result: Row) -> int:
-    return 400 + sum(array.nbytes for array in result)
+def _footprint(call: Call) -> int:
+    return 700 + nbytes(call.arguments) + nbytes(call.result)
 
 
 def _free_cores() -> int:

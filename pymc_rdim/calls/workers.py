@@ -1,84 +1,105 @@
 """Tasks on a ``concurrent.futures.Executor``, with each task sent to a worker once."""
 
+import hashlib
+import io
 import os
 import pickle
+import socket
 import tempfile
 import threading
 import time
-import uuid
+import traceback
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
-from pytensor.compile.ops import FromFunctionOp
 
-from pymc_rdim.numerics import Array
-
-Row = Sequence[Array]
-Task = Callable[[Sequence[Row]], Sequence[Row]]
+from pymc_rdim.calls.tasks import CallFailed, Pickler, Row, Task, run_chunk, thread_safe
 
 # Calls travel together, as a task costs a scheduler such as Dask's some milliseconds.
 SHORTEST_CHUNK_SECONDS, LONGEST_CHUNK_SECONDS = 0.02, 0.2
+CACHED_RUNS = 4  # A worker keeps the tasks of this many, each known by its folder.
 
-_installed: OrderedDict[str, Task] = OrderedDict()
+# On a worker: tasks by path, still pickled if they were broadcast and have not yet run.
+_installed: OrderedDict[str, Task | bytes] = OrderedDict()
 _installing = threading.Lock()
 
 
-class CallFailed(Exception):
-    """The user's code raised ``error`` at one of ``rows``."""
-
-    batch_size = 0
-
-    def __init__(self, error: BaseException, rows: list[int]) -> None:
-        super().__init__(error, rows)
-        self.error, self.rows = error, rows
-
-
 class WorkersFailed(Exception):
-    """The executor itself failed, so no point is to blame and none is tried again."""
+    """The executor or the checkpoint failed, so no point is to blame and none is tried again."""
 
 
-def run_chunk(task: Task, rows: Sequence[Row], start: int, size: int) -> Sequence[Row]:
-    """Run the task on a run of rows; a failure names the row, where one fails alone."""
-    chunk = rows[start : start + size]
+class _PackedError:
+    """An exception on its way from a worker. If it cannot travel, its name and text still do."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._name, self._text, self._pickled = type(error).__name__, str(error), b""
+        self._note = "On the worker:\n" + "".join(traceback.format_exception(error))
+        with suppress(Exception):
+            self._pickled = cloudpickle.dumps(error)
+
+    def unpack(self) -> BaseException:
+        error = type(self._name, (RuntimeError,), {})(self._text)
+        with suppress(Exception):
+            error = pickle.loads(self._pickled)
+        error.add_note(self._note)
+        return error
+
+
+class _Outcome(NamedTuple):
+    """A chunk's results, as far as any failure."""
+
+    results: list[Row]
+    seconds: float
+    worker: tuple[str, int, int]
+    error: BaseException | _PackedError | None
+    failed_rows: list[int]
+
+
+def _timed(task: Task, rows: Sequence[Row], together: bool) -> _Outcome:
+    began, size = time.perf_counter(), len(rows) if together else 1
+    results: list[Row] = []
+    error, failed_rows = None, []
     try:
-        return task(chunk)
-    except Exception as error:
-        if len(chunk) > 1:
-            run_chunk(task, rows, start, len(chunk) // 2)
-            run_chunk(task, rows, start + len(chunk) // 2, len(chunk) - len(chunk) // 2)
-        raise CallFailed(error, list(range(start, start + len(chunk)))) from error
+        for start in range(0, len(rows), size):
+            results.extend(run_chunk(task, rows, start, size))
+    except CallFailed as failure:
+        error, failed_rows = failure.error, failure.rows
+    worker = socket.gethostname(), os.getpid(), threading.get_ident()
+    return _Outcome(results, time.perf_counter() - began, worker, error, failed_rows)
 
 
-class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        # These Ops pickle by name, which fails for a function that is not importable.
-        if isinstance(obj, FromFunctionOp):
-            return object.__new__, (type(obj),), obj.__dict__
-        return super().reducer_override(obj)
-
-
-def _work(path: str, payload: bytes | None, rows: Sequence[Row], together: bool) -> Any:
+def _work(path: str, payload: bytes | None, rows: Sequence[Row], together: bool) -> _Outcome | None:
     """Run on a worker. Return None if it has never seen the task and cannot read it."""
     with _installing:
-        if path not in _installed:
-            if payload is None and not os.path.exists(path):
-                return None
-            _installed[path] = pickle.loads(payload or Path(path).read_bytes())
-            if len(_installed) > 16:
+        task = _installed.get(path) or payload
+        if task is None and not os.path.exists(path):
+            return None
+        if not callable(task):
+            task = _installed[path] = thread_safe(pickle.loads(task or Path(path).read_bytes()))
+            while len({os.path.dirname(known) for known in _installed}) > CACHED_RUNS:
                 _installed.popitem(last=False)
-        task = _installed[path]
-    return _timed(task, rows, together)
+    outcome = _timed(task, rows, together)
+    if isinstance(outcome.error, BaseException):
+        return outcome._replace(error=_PackedError(outcome.error))
+    return outcome
 
 
-def _timed(task: Task, rows: Sequence[Row], together: bool) -> tuple[list[Row], float]:
-    began, size = time.perf_counter(), len(rows) if together else 1
-    results = [r for start in range(0, len(rows), size) for r in run_chunk(task, rows, start, size)]
-    return results, (time.perf_counter() - began) / len(rows)
+def _receive(path: str, payload: bytes) -> None:
+    _installed.setdefault(path, payload)
+
+
+def _broadcast_and_work(path: str, payload: bytes, *args: Any) -> _Outcome | None:
+    """Run on one of Dask's workers, which can reach all the others."""
+    from distributed import get_client
+
+    get_client().run(_receive, path, payload)
+    return _work(path, payload, *args)
 
 
 def _chunks(count: int, size: int | None, seconds: float, workers: int) -> dict[int, int]:
@@ -106,61 +127,67 @@ class Workers:
                 "For Dask, pass client.get_executor()."
             )
         self._executor, self._owner = executor, os.getpid()
+        self._is_dask = type(executor).__module__.startswith("distributed.")
         self._folder = tempfile.TemporaryDirectory(prefix="pymc_rdim-")
-        self._paths: dict[str, str] = {}
-        self._payloads: dict[str, Any] = {}
+        self._paths: dict[str, Path] = {}
+        self._threaded: dict[str, Task] = {}
         self._seconds: dict[str, float] = {}
-        # Dask's executor has a client, which can leave a task with every remote worker.
-        self._client = getattr(executor, "_client", None)
+        # An executor does not tell its size, so workers are counted as they answer.
+        self._seen: set[tuple[str, int, int]] = set()
 
     def is_usable(self) -> bool:
         """Say whether this is the process that owns the executor, and not a fork of it."""
         return os.getpid() == self._owner
 
+    def forget(self) -> None:
+        """Copy each task afresh, as the user's code may have changed."""
+        self._paths, self._threaded = {}, {}
+
     def map(
         self, name: str, task: Task, rows: Sequence[Row], chunk: int | None
-    ) -> Iterator[tuple[int, Row]]:
-        """Yield ``(index, result)`` as rows finish. Without ``chunk``, rows are independent."""
-        # Other executors do not tell their size, and their tasks are cheap.
-        workers = sum(self._client.nthreads().values()) if self._client else 256
-        stops = _chunks(len(rows), chunk, self._seconds.get(name, 1.0), max(workers, 1))
+    ) -> Iterator[tuple[int, Sequence[Row], float]]:
+        """Yield each chunk's first index, results and seconds as it finishes.
+
+        Without ``chunk``, rows are independent.
+        """
+        stops = _chunks(len(rows), chunk, self._seconds.get(name, 1.0), max(len(self._seen), 8))
         done: SimpleQueue[Future[Any]] = SimpleQueue()
         pending: dict[Future[Any], tuple[int, int]] = {}
-        # Chunks that met a worker without the task wait while one of them delivers it.
+        # Chunks that met a worker without the task wait while one of them is sent with it.
         waiting: list[int] = []
-        courier, deliveries = None, 0
+        uploading, uploads = None, 0
 
-        def submit(starts: list[int], payload: Any = None) -> None:
-            chunks = [rows[start : stops[start]] for start in starts]
-            futures = self._submit(name, task, payload, chunks, chunk is not None)
-            for start, future in zip(starts, futures, strict=True):
-                pending[future] = start, deliveries
+        def submit(starts: list[int], upload: bool = False) -> None:
+            for start in starts:
+                future = self._submit(name, task, upload, rows[start : stops[start]], bool(chunk))
+                pending[future] = start, uploads
                 future.add_done_callback(done.put)
 
         try:
             submit(list(stops))
             while pending:
                 future = done.get()
-                start, delivered_before = pending.pop(future)
-                try:
-                    outcome = future.result()
-                except CallFailed as failure:
-                    failure.rows = [start + row for row in failure.rows]
-                    raise
-                if outcome is None and delivered_before < deliveries:
+                start, uploads_before = pending.pop(future)
+                outcome: _Outcome | None = future.result()
+                if outcome is None and uploads_before < uploads:
                     submit([start])
-                elif outcome is None and courier is None:
-                    submit([courier := start], self._payload(name))
+                elif outcome is None and uploading is None:
+                    submit([uploading := start], upload=True)
                 elif outcome is None:
                     waiting.append(start)
-                elif start == courier:
-                    courier, deliveries = None, deliveries + 1
+                elif start == uploading:
+                    uploading, uploads = None, uploads + 1
                     submit(waiting)
                     waiting.clear()
                 if outcome is None:
                     continue
-                self._seconds[name] = 0.8 * self._seconds.get(name, outcome[1]) + 0.2 * outcome[1]
-                yield from enumerate(outcome[0], start)
+                yield start, outcome.results, outcome.seconds
+                if (error := outcome.error) is not None:
+                    error = error.unpack() if isinstance(error, _PackedError) else error
+                    raise CallFailed(error, [start + row for row in outcome.failed_rows])
+                seconds = outcome.seconds / len(outcome.results)
+                self._seconds[name] = 0.8 * self._seconds.get(name, seconds) + 0.2 * seconds
+                self._seen.add(outcome.worker)
         except CallFailed:
             raise
         except Exception as error:
@@ -170,32 +197,24 @@ class Workers:
                 future.cancel()
 
     def _submit(
-        self, name: str, task: Task, payload: Any, chunks: list[Sequence[Row]], together: bool
-    ) -> list[Future[Any]]:
+        self, name: str, task: Task, upload: bool, rows: Sequence[Row], together: bool
+    ) -> Future[Any]:
         executor: Any = self._executor
         if isinstance(executor, ThreadPoolExecutor):
-            return [executor.submit(_timed, task, rows, together) for rows in chunks]
-        path = self._path(name, task)
-        if self._client is None:
-            return [executor.submit(_work, path, payload, rows, together) for rows in chunks]
-        # Dask's scheduler takes one graph of many tasks in a third of the time of many graphs.
-        columns = zip(*((path, payload, rows, together) for rows in chunks), strict=True)
-        options = executor._kwargs | {"pure": False}
-        futures = self._client.map(_work, *columns, **options) if chunks else []
-        return [executor._wrap_future(future) for future in futures]
-
-    def _path(self, name: str, task: Task) -> str:
+            if name not in self._threaded:
+                self._threaded[name] = thread_safe(task)
+            return executor.submit(_timed, self._threaded[name], rows, together)
         if name not in self._paths:
-            path = Path(self._folder.name, uuid.uuid4().hex)
-            with path.open("wb") as file:
-                _Pickler(file).dump(task)
-            self._paths[name] = str(path)
-        return self._paths[name]
-
-    def _payload(self, name: str) -> Any:
-        if name not in self._payloads:
-            payload = Path(self._paths[name]).read_bytes()
-            self._payloads[name] = (
-                self._client.scatter(payload, broadcast=True) if self._client else payload
-            )
-        return self._payloads[name]
+            file = io.BytesIO()
+            Pickler(file).dump(task)
+            # Named by its content, so that a worker loads a task again only if it has changed.
+            path = Path(self._folder.name, hashlib.sha256(file.getbuffer()).hexdigest()[:32])
+            if not path.exists():
+                path.write_bytes(file.getbuffer())
+            self._paths[name] = path
+        payload = self._paths[name].read_bytes() if upload else None
+        arguments = str(self._paths[name]), payload, rows, together
+        if not self._is_dask:
+            return executor.submit(_work, *arguments)
+        # Dask would otherwise hash the arguments, and answer a repeated call from its cache.
+        return executor.submit(_broadcast_and_work if upload else _work, *arguments, pure=False)

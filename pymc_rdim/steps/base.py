@@ -1,10 +1,11 @@
 """What the steps share: PyMC's life cycle, points, statistics and the progress bar."""
 
-import logging
+import os
 import uuid
 from array import array
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from functools import cached_property
 from operator import itemgetter
 from typing import Any, ClassVar
 
@@ -24,28 +25,30 @@ Point = dict[str, Array]
 Stats = dict[str, Any]
 
 
-class _Notice(str):
-    """A message whose ``parts`` are logged once for each key, however many chains send them."""
+class _Notice(SamplerWarning):
+    """Problems that are logged once for each key, however many chains send them.
 
-    parts: dict[tuple[Any, ...], str]
+    Chains cannot hear each other, but PyMC reads all their warnings in the parent, to log them.
+    """
 
+    _logged: ClassVar[set[Any]] = set()
 
-class _Once(logging.Filter):
-    def __init__(self) -> None:
-        super().__init__()
-        self._seen: set[tuple[Any, ...]] = set()
+    def __init__(self, parts: dict[Any, str]) -> None:
+        self.kind, self._parts = WarningType.CONVERGENCE, parts
 
-    def filter(self, record: logging.LogRecord) -> bool:
-        if not isinstance(record.msg, _Notice):
-            return True
-        new = {key: text for key, text in record.msg.parts.items() if key not in self._seen}
-        self._seen.update(new)
-        record.msg = "\n".join(new.values())
-        return bool(new)
+    @cached_property
+    def _news(self) -> list[str]:
+        news = [text for key, text in self._parts.items() if key not in self._logged]
+        self._logged.update(self._parts)
+        return news
 
+    @property
+    def level(self) -> str:
+        return "warn" if self._news else "debug"
 
-# Chains cannot hear each other, but their warnings all pass through this logger in the parent.
-logging.getLogger("pymc.stats.convergence").addFilter(_Once())
+    @property
+    def message(self) -> str:
+        return "\n".join(self._news) or "Another chain has the same problem."
 
 
 def scalar_statistics(dtypes: Mapping[str, type]) -> dict[str, Any]:
@@ -56,7 +59,7 @@ def scalar_statistics(dtypes: Mapping[str, type]) -> dict[str, Any]:
 
 
 class Step(VersionedStep):
-    """A step on a `Target`, rebuilt when the data changes and reset for every chain.
+    """A step on a `Target`, rebuilt when the data or user's code changes, reset for each chain.
 
     Subclasses implement `_build`, `_start`, `_advance` and `_problems`.
     """
@@ -82,11 +85,16 @@ class Step(VersionedStep):
         # With no seed the fit is still repeatable, so that pm.sample's seed alone fixes the draws.
         self._fit_seed = 0 if rng is None else int(self.rng.integers(2**62))
         self._identity, self._run, self.tune = uuid.uuid4().hex, "", True
+        self._process = os.getpid()
+        self._warning: SamplerWarning | None
         self._remaining: int | None = None
         self._in_sample = self._started = False
+        self._chains_run: set[tuple[Any, ...]] = set()
         self._build()
 
     def _new_target(self, executor: Any = None) -> Target:
+        # A forked worker that builds again has only a dead copy of the executor.
+        executor = executor if os.getpid() == self._process else None
         return Target(self.model, self.vars, self._initial_point, self._compile_kwargs, executor)
 
     def _declare(self, statistics: Mapping[str, type]) -> None:
@@ -109,7 +117,9 @@ class Step(VersionedStep):
         """Forget the last chain."""
         self.rng, self._remaining = rng, draws
         # The chains of one call to pm.sample share their generators' entropy.
-        self._run = str(getattr(rng.bit_generator.seed_seq, "entropy", None))
+        seeds = rng.bit_generator.seed_seq
+        self._run = str(getattr(seeds, "entropy", None))
+        self._chain_key = os.getpid(), self._run, getattr(seeds, "spawn_key", None)
         self.tune, self._in_sample, self._started = True, True, False
 
     @property
@@ -128,7 +138,7 @@ class Step(VersionedStep):
 
     def step(self, point: Point) -> tuple[Point, list[Stats]]:
         """Make one transition from a PyMC point."""
-        if self._target.is_stale(thorough=not self._started):
+        if self._target.is_stale(thorough=not self._started) or self._code_has_changed():
             self._build()
             self._started = False
         if not self._started:
@@ -156,6 +166,19 @@ class Step(VersionedStep):
         stats["warning"], self._warning = self._warning, None
         return point, [stats]
 
+    def _code_has_changed(self) -> bool:
+        """At the start of each call to pm.sample, forget the user's code and try it again."""
+        if self._started or not self._in_sample:
+            return False
+        # PyMC does not announce a call, but a chain of the same one has not run before.
+        key, earlier = self._chain_key, self._chains_run
+        if key not in earlier and any(other[:2] == key[:2] for other in earlier):
+            earlier.add(key)
+            return False
+        self._chains_run = {key}
+        with np.errstate(all="ignore"):
+            return not self._target.evaluator.start_afresh()
+
     def _review(self) -> None:
         """Look for problems at the last draw, or every so often if PyMC does not tell it."""
         columns = np.array(self._history).reshape(-1, len(self._WATCHED)).T
@@ -182,9 +205,8 @@ class Step(VersionedStep):
         new = {kind: text for kind, text in problems.items() if kind not in self._warned}
         if new:
             self._warned.update(new)
-            notice = _Notice("\n".join(new.values()))
-            notice.parts = {(self._identity, self._run, kind): text for kind, text in new.items()}
-            self._warning = SamplerWarning(WarningType.CONVERGENCE, notice, "warn")
+            key = self._identity, self._run
+            self._warning = _Notice({(*key, kind): text for kind, text in new.items()})
 
     @staticmethod
     def competence(var: Any, has_grad: bool = False) -> Competence:

@@ -3,6 +3,8 @@
 import logging
 import multiprocessing
 import os
+import threading
+import time
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
@@ -10,13 +12,16 @@ from unittest.mock import Mock
 import numpy as np
 import pandas as pd
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 from pytensor.compile.ops import wrap_py
+from pytensor.graph.op import Op
 
 from benchmarks import simulators
 from pymc_rdim import LikelihoodError, ModelError, RejectionIndependenceMH, black_box, fit_envelope
 from pymc_rdim.calls import workers
+from pymc_rdim.model.target import Target
 from tests.support import (
     Recorder,
     assert_evidence,
@@ -45,7 +50,8 @@ def test_no_call_is_wasted(through_pymc):
             idata = drive(draws=250, envelope=envelope)
     seen = np.array(likelihood.seen)
     assert seen.min() >= 0
-    assert len(np.unique(seen[:fitting], axis=0)) == fitting
+    # The call that finds the shape is not kept: the function may change before it is sampled.
+    assert len(np.unique(seen[1:fitting], axis=0)) == fitting - 1
     assert len(seen) - fitting < 1.05 * values(idata, "rdim_n_trials").sum()
     np.testing.assert_allclose(
         values(idata, "kept"), -0.5 * ((values(idata, "x") - 1) ** 2).sum(axis=-1)
@@ -57,8 +63,8 @@ def test_each_integer_is_evaluated_once():
     with pm.Model():
         pm.Potential("likelihood", black_box(likelihood, pm.DiscreteUniform("k", -3, 3)))
         drive()
-    # The test for noise repeats a point twice, before and after the fit.
-    assert len(likelihood.seen) <= 7 + 4
+    # One call finds the shape. The test for noise repeats a point twice, before and after the fit.
+    assert len(likelihood.seen) <= 1 + 7 + 4
 
 
 def test_two_modes_in_few_calls():
@@ -66,7 +72,7 @@ def test_two_modes_in_few_calls():
     idata = drive(simulator.model(), target_ess=10_000)
     assert_mean(values(idata, "x")[..., 0] > 0, 0.7)
     assert_evidence(idata, simulator.log_evidence)
-    assert simulator.calls <= idata.sample_stats.attrs["evaluations"] < 16_000
+    assert simulator.calls - 1 <= idata.sample_stats.attrs["evaluations"] < 16_000
 
 
 @pytest.mark.parametrize("data", [[1, 2, 3], pd.Series([1, 2, 3]), np.array([1, 2, 3], "float32")])
@@ -104,6 +110,8 @@ def test_a_function_may_overwrite_its_argument():
     ("fn", "options", "message"),
     [
         (lambda x: None, {}, "returned None"),
+        (lambda x: np.emath.log(x[0] + 1), {}, "complex"),
+        (lambda x: 1j * x[:, 0], {"vectorized": True}, "complex"),
         (lambda x: np.sum(x), {"vectorized": True}, "one result for each"),
         (lambda x: x[x >= 0], {}, "one shape always"),
     ],
@@ -151,6 +159,20 @@ def dask_executor(workers):
     )
 
 
+def assert_remote_workers_get_one_upload(client):
+    executor, payloads = client.get_executor(), []
+    submit = executor.submit
+
+    def from_another_machine(fn, path, payload, *args, **options):
+        payloads.append(payload)
+        return submit(fn, "elsewhere/" + Path(path).name, payload, *args, **options)
+
+    executor.submit = from_another_machine
+    model, x = simulator_model(lambda x: -x @ x), np.arange(80.0).reshape(40, 2)
+    np.testing.assert_array_equal(log_density(model, x, executor), log_density(model, x))
+    assert sum(payload is not None for payload in payloads) == 1
+
+
 @pytest.mark.parametrize("kind", ["threads", "processes", "dask"])
 def test_executors_change_no_draw_and_get_the_model_once(kind, tmp_path):
     model = simulator_model(Heavy(tmp_path / "log"))
@@ -160,6 +182,8 @@ def test_executors_change_no_draw_and_get_the_model_once(kind, tmp_path):
             idata = drive(model, 50, executor=client.get_executor())
             with pytest.raises(TypeError, match="get_executor"):
                 drive(model, executor=client)
+            assert_failure_names_its_point(client.get_executor(), HoldsLock)
+            assert_remote_workers_get_one_upload(client)
     else:
         with ThreadPoolExecutor(5) if kind == "threads" else ProcessPoolExecutor(3) as pool:
             idata = drive(model, 50, executor=pool)
@@ -229,3 +253,119 @@ def test_pymcs_workers_do_without_the_executor_and_say_so(caplog):
         parallel = run(step, 50, cores=2)
     np.testing.assert_array_equal(values(sequential, "x"), values(parallel, "x"))
     assert caplog.text.count("Pass cores=1") == 1
+
+
+def log_density(model, x, executor=None):
+    return Target(model, model.value_vars, executor=executor).log_density(np.array(x))
+
+
+def test_calls_that_differ_only_in_shape_or_dtype_are_kept_apart():
+    fit = wrap_py(itypes=[pt.dvector, pt.dvector], otypes=[pt.dscalar])(
+        lambda first, second: np.array(-(first**2).sum() - second.sum())
+    )
+
+    def first(t, data):
+        return t * float(data[0])
+
+    ones = np.ones(2)
+    with pm.Model() as model:
+        x = pm.Normal("x", shape=4)
+        pm.Potential("splits", fit(x[:1], x[1:]) + 2 * fit(x[:3], x[3:]))
+        pm.Potential("constants", fit(x, pt.as_tensor(ones)) + fit(x, pt.as_tensor(2 * ones)))
+        for dtype in ("int8", "uint8"):
+            pm.Potential(dtype, black_box(first, x[0], np.array([-1]).astype(dtype)))
+    x = np.arange(1.0, 5)
+    np.testing.assert_allclose(log_density(model, [x]), model.compile_logp(mode=PYTHON)({"x": x}))
+
+
+PYTHON = pytensor.compile.Mode("py", None)
+MASKED = {
+    "scalar": lambda x: black_box(np.ma.log, x),
+    "array": lambda x: black_box(lambda x: np.ma.log([x, 1.0]), x).sum(),
+    "vectorized": lambda x: black_box(np.ma.log, x, vectorized=True),
+    "Op": wrap_py(itypes=[pt.dscalar], otypes=[pt.dscalar])(lambda x: np.ma.log(x)),
+}
+
+
+@pytest.mark.parametrize("kind", MASKED)
+def test_a_masked_result_is_nan(kind):
+    with pm.Model() as model:
+        pm.Potential("p", MASKED[kind](pm.Flat("x", initval=1.0)))
+    np.testing.assert_allclose(log_density(model, [[-1.0], [2.0]]), [np.nan, np.log(2)])
+
+
+class Scratch(Op):
+    """Keeps its working value on the object, and notes how many threads are inside."""
+
+    itypes = otypes = (pt.dscalar,)
+    inside, most = set(), 0
+
+    def __init__(self, handle):
+        self.handle = handle
+
+    def perform(self, node, inputs, outputs):
+        self.value = inputs[0]
+        self.inside.add(threading.get_ident())
+        time.sleep(0.005)
+        Scratch.most = max(Scratch.most, len(self.inside))
+        self.inside.remove(threading.get_ident())
+        outputs[0][0] = np.array(self.value)
+
+
+@pytest.mark.parametrize("kind", ["Op", "Op with a lock", "uncopyable Op", "compiled function"])
+def test_threads_share_no_working_values(kind):
+    handle = {"Op with a lock": threading.Lock(), "uncopyable Op": (i for i in ())}.get(kind)
+    op, t = Scratch(handle), pt.dscalar()
+    compiled = pytensor.function([t], op(t), mode=PYTHON)
+    with pm.Model() as model:
+        x = pm.Flat("x")
+        pm.Potential("p", op(x) if "Op" in kind else black_box(lambda x: compiled(x), x))
+    Scratch.most = 0
+    with ThreadPoolExecutor(4) as pool:
+        logp = log_density(model, np.arange(40.0)[:, None], pool)
+    np.testing.assert_array_equal(logp, np.arange(40))
+    assert (Scratch.most > 1) == (kind != "uncopyable Op")
+
+
+def test_pymcs_ode_solver_works_on_threads():
+    with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        decay = pm.ode.DifferentialEquation(
+            lambda y, t, p: -p[0] * y[0], [1.0, 2.0], n_states=1, n_theta=1
+        )
+    with pm.Model() as model:
+        pm.Potential("p", decay(y0=[1.0], theta=[pm.Flat("rate")])[1, 0])
+    rates = np.linspace(0, 1, 60)
+    with ThreadPoolExecutor(4) as pool:
+        logp = log_density(model, rates[:, None], pool)
+    np.testing.assert_allclose(logp, np.exp(-2 * rates), rtol=1e-5)
+
+
+class NeedsTwo(Exception):
+    """It pickles, and cannot be unpickled."""
+
+    def __init__(self, text, code):
+        super().__init__(text)
+
+
+class HoldsLock(Exception):
+    def __init__(self, text, code):
+        super().__init__(text)
+        self.lock = threading.Lock()
+
+
+def assert_failure_names_its_point(executor, error):
+    def solve(x):
+        if x[0] > 2:
+            raise error("stiff", 3)
+        return 0.0
+
+    message = rf"{error.__name__}: stiff\nat x=\[7"
+    with pytest.raises(LikelihoodError, match=message) as caught:
+        log_density(simulator_model(solve), [[0.0, 0], [1, 0], [7, 0], [-1, 0]], executor)
+    assert "in solve" in caught.value.__cause__.__notes__[0]
+
+
+@pytest.mark.parametrize("error", [NeedsTwo, HoldsLock])
+def test_an_exception_that_cannot_travel_names_its_point(error):
+    with ProcessPoolExecutor(1) as pool:
+        assert_failure_names_its_point(pool, error)
