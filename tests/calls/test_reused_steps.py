@@ -1,7 +1,7 @@
 """A step remembers nothing of the user's code from one call to pm.sample to the next."""
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import pymc as pm
@@ -20,6 +20,13 @@ def test_a_changed_function_is_fitted_again(kind, cores):
         likelihood.centre = 30.0
         idata = run(step, 300, tune=200, cores=cores)
     assert_mean(values(idata, "x")[..., 0], 27)
+
+
+def test_an_executors_workers_get_the_changed_function():
+    with simulator_model(likelihood := Recorder()), ProcessPoolExecutor(1) as pool:
+        step = RejectionIndependenceMH(executor=pool)
+        likelihood.centre = 30.0
+        assert_mean(values(run(step, 200, tune=20), "x")[..., 0], 27)
 
 
 def test_a_forked_worker_fits_again_without_the_executor():
