@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import scipy
 from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.tensor.subtensor import indices_from_subtensor
 
 from pymc_rdim.backend.operations import Operation, performer
+from pymc_rdim.compat import index_of
 from pymc_rdim.numerics import Array
+
+LONG_ROW = 4000  # Elements past which transposing a batch costs more than a loop over it.
 
 
 def core_node(node: Apply) -> Apply:
@@ -110,11 +112,9 @@ def _cholesky_solve(op: Any, factor: Array, b: Array) -> Array:
 def _index(op: Any, indices: Sequence[Array], rows: int) -> tuple[Any, ...] | None:
     """Return an index into a batch, or None where NumPy would not keep the batch axis first."""
     shared = all(map(_is_shared, indices))
-    # Before PyTensor 3, advanced indexing lists no positions: its inputs are the whole index.
     layout = getattr(op, "idx_list", ())
     if shared:
-        core = tuple(index[0] for index in indices)
-        core = indices_from_subtensor(core, layout) if layout else core
+        core = index_of(op, [index[0] for index in indices])
         fancy = [i for i, entry in enumerate(core) if not isinstance(entry, slice)]
         all_scalar = all(np.ndim(core[i]) == 0 for i in fancy)
         if all_scalar or fancy == list(range(fancy[0], fancy[-1] + 1)):
@@ -188,8 +188,7 @@ class _Scatter:
         if y.shape[1:] != shape:
             y = np.broadcast_to(_padded(y, 1 + len(shape)), (len(y), *shape))
         rows = y.reshape(len(y), matrix.shape[1])
-        # One product needs the batch transposed, which long rows do not repay.
-        is_long = rows.shape[1] > 4000
+        is_long = rows.shape[1] > LONG_ROW
         sums = np.array([matrix @ row for row in rows]) if is_long else (matrix @ rows.T).T
         return np.add(x, sums.reshape(len(y), *core), order="C")
 

@@ -1,25 +1,50 @@
 """The gradient of a log density, as graphs that share its forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Constant, Variable
+from pytensor.gradient import disconnected_grad
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
 
-from pymc_rdim.backend.graph import Simplifier, equals, is_made_by, scalar_op, static_size
+from pymc_rdim.backend.graph import (
+    Simplifier,
+    core_op,
+    equals,
+    is_made_by,
+    rebuilt,
+    scalar_op,
+    static_size,
+)
 from pymc_rdim.backend.sums import added, quick_softplus, rearranged
+from pymc_rdim.compat import SLogDet
 
 
 def derivatives(logp: Variable, inputs: Sequence[Variable]) -> list[Variable]:
     """Return PyTensor's gradient for each floating-point input, and zeros for the others."""
     floats = [v for v in inputs if v.dtype.startswith("float")]
+    logp = _with_determinant_gradients(logp)
     found = dict(zip(floats, pt.grad(logp, floats, disconnected_inputs="ignore"), strict=True))
     return [found[v] if v in found else pt.zeros(v.type.shape) for v in inputs]
+
+
+def _with_determinant_gradients(logp: Variable) -> Variable:
+    """Give ``SLogDet``, which has none, the gradient A⁻ᵀ, through a term whose value is zero."""
+
+    def rule(node: Apply, new: Callable[[Variable], Variable]) -> Sequence[Variable] | None:
+        if not isinstance(core_op(node), SLogDet):
+            return None
+        matrix = new(node.inputs[0])
+        fixed = disconnected_grad(matrix)
+        sign, log = map(disconnected_grad, node.outputs)
+        return [sign, log + (pt.linalg.inv(fixed).mT * (matrix - fixed)).sum(axis=(-2, -1))]
+
+    return rebuilt([logp], rule)[0]
 
 
 def with_gradient(

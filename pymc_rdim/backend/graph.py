@@ -5,6 +5,7 @@ rewrites are run, and only on terms that can overflow.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,14 +25,16 @@ from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc, AllocEmpty, MakeVector, ScalarFromTensor
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.math import All
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from pytensor.tensor.math import All, Prod
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 from pytensor.tensor.type import TensorType
 
 from pymc_rdim.backend.operations import elementwise, performer
+from pymc_rdim.compat import SLogDet, is_lazy, types_follow_values
 
-_SATURATING = (ps.Exp, ps.Expm1, ps.Sigmoid, ps.Erf, ps.Erfc, ps.Softplus)
+_SATURATING = ("Exp", "Expm1", "Sigmoid", "Erf", "Erfc", "Softplus", "Iv", "Ive", "Kve", "Prod")
 
 
 def core_op(node: Apply) -> Any:
@@ -46,9 +49,9 @@ def is_opaque(op: Any) -> bool:
     return isinstance(op, FromFunctionOp) or not (is_ours or isinstance(op, HasInnerGraph))
 
 
-def is_lazy(op: Any) -> bool:
-    """Say whether an Op is ``ifelse``, whose module differs between PyTensor versions."""
-    return type(op).__name__ == "IfElse"
+def is_dense(variable: Variable) -> bool:
+    """Say whether a variable is a plain tensor. PyTensor's sparse types are tensor types too."""
+    return isinstance(variable.type, TensorType) and not hasattr(variable.type, "format")
 
 
 def all_nodes(outputs: Iterable[Variable]) -> Iterator[Apply]:
@@ -100,10 +103,35 @@ def equals(value: Variable, number: Any) -> bool:
 
 def constant(like: Variable, value: Any) -> Constant:
     """Wrap a value, uncopied, in a constant that can stand for ``like``."""
-    if isinstance(like.type, TensorType) or hasattr(like.type, "dims"):
+    if is_dense(like) or hasattr(like.type, "dims"):
         value = np.asarray(value, dtype=like.type.dtype)
         return TensorType(like.type.dtype, value.shape).make_constant(value)
     return like.type.make_constant(value)
+
+
+def rebuilt(
+    outputs: Sequence[Variable],
+    rule: Callable[
+        [Apply, Callable[[Variable], Variable]], Sequence[Variable] | None
+    ] = lambda node, new: None,
+    swaps: Mapping[Variable, Variable] | None = None,
+) -> list[Variable]:
+    """Make the swaps, replace the nodes for which ``rule`` gives outputs, and change nothing else.
+
+    The rule gets a node, and a function from each earlier variable to its replacement.
+    """
+    changed = dict(swaps or {})
+
+    def new(variable: Variable) -> Variable:
+        return changed.get(variable, variable)
+
+    for node in toposort(outputs, blockers=list(changed)):
+        results = rule(node, new)
+        if results is None and any(new(v) is not v for v in node.inputs):
+            results = node.clone_with_new_inputs(list(map(new, node.inputs)), strict=False).outputs
+        for old, result in zip(node.outputs, results or node.outputs, strict=True):
+            changed.setdefault(old, result)
+    return list(map(new, outputs))
 
 
 class Simplifier:
@@ -157,15 +185,17 @@ class Simplifier:
         if replacement is not None:
             return [replacement] if replacement in inputs else self([replacement])
         if all(isinstance(v, Constant) for v in inputs) and not (is_lazy(op) or _is_symbolic(op)):
-            values = _fold(node, [v.data for v in inputs])
-            return [constant(v, value) for v, value in zip(node.outputs, values, strict=True)]
+            # A branch that is never taken need not be defined; any other raises when it is run.
+            with suppress(IndexError, AssertionError, np.linalg.LinAlgError):
+                values = _fold(node, [v.data for v in inputs])
+                return [constant(v, value) for v, value in zip(node.outputs, values, strict=True)]
         # Remaking a node passes static shapes on, but these Ops insist on their input types.
         if isinstance(op, Scan) or is_opaque(op):
             inputs = [_retyped(old, new) for old, new in zip(node.inputs, inputs, strict=True)]
         pairs = list(zip(node.inputs, inputs, strict=True))
         if all(old is new for old, new in pairs) and type(node) is Apply:
             return node.outputs
-        if op._output_type_depends_on_input_value or any(a.type != b.type for a, b in pairs):
+        if types_follow_values(op) or any(a.type != b.type for a, b in pairs):
             outputs = op.make_node(*inputs).outputs
         else:
             outputs = Apply(op, inputs, [v.type() for v in node.outputs]).outputs
@@ -178,14 +208,15 @@ def _is_symbolic(op: Any) -> bool:
 
 
 def _retyped(old: Variable, new: Variable) -> Variable:
-    if isinstance(new, Constant) and isinstance(old.type, TensorType):
+    if isinstance(new, Constant) and is_dense(old):
         return new if old.type.in_same_class(new.type) else old.type.make_constant(new.data)
     return new
 
 
 def _identity(variable: Variable) -> Any:
-    if isinstance(variable, Constant) and getattr(variable.data, "size", 0) == 1:
-        return variable.type, variable.data.tobytes()
+    data = getattr(variable, "data", None)
+    if isinstance(data, np.ndarray | np.generic) and data.size == 1:
+        return variable.type, data.tobytes()
     return variable
 
 
@@ -202,6 +233,8 @@ def _shortcut(op: Any, inputs: list[Variable]) -> Variable | None:
     """Drop work whose result is known from types and constants alone."""
     if isinstance(op, ViewOp):
         return inputs[0]
+    if isinstance(op, CAReduce) and not inputs[0].ndim:  # PyTensor allows scalar.sum(axis=-1).
+        return inputs[0].astype(op(*inputs).dtype)
     if isinstance(op, DimShuffle) and is_made_by(inputs[0], DimShuffle):
         inner = inputs[0].owner
         order = [axis if axis == "x" else inner.op.new_order[axis] for axis in op.new_order]
@@ -220,8 +253,17 @@ def _shortcut(op: Any, inputs: list[Variable]) -> Variable | None:
         if static_size(result) is not None and isinstance(value, Constant):
             return constant(result, np.broadcast_to(value.data, result.type.shape).copy())
         return value if static_size(value) and value.type == result.type else None
+    if type(getattr(op, "core_op", op)).__name__ == "Dot" and all(map(is_dense, inputs)):
+        # Dot alone leaves its operands as they are, and later arithmetic on a uint8 would wrap.
+        dtype = np.result_type(*(v.dtype for v in inputs)).name
+        is_mixed = "float" in dtype and inputs[0].dtype != inputs[1].dtype
+        return op(*(v.astype(dtype) for v in inputs)) if is_mixed else None
     if not isinstance(op, Elemwise):
         return None
+    if isinstance(op.scalar_op, ps.Log | ps.Sign) and "float" in inputs[0].dtype:
+        stable = _of_determinant(op.scalar_op, inputs[0])
+        if stable is not None:
+            return stable
     if isinstance(op.scalar_op, ps.Log) and isinstance(scalar_op(inputs[0]), ps.Exp):
         exponent = inputs[0].owner.inputs[0]
         return exponent if exponent.dtype == inputs[0].dtype else None
@@ -231,6 +273,18 @@ def _shortcut(op: Any, inputs: list[Variable]) -> Variable | None:
             chosen = branches[0 if condition.data.all() else 1]
             return chosen if chosen.type == op(*inputs).type else None
     return None
+
+
+def _of_determinant(op: Any, value: Variable) -> Variable | None:
+    """Take the sign or the log of a determinant without forming it, as it soon underflows."""
+    is_absolute = isinstance(op, ps.Log) and isinstance(scalar_op(value), ps.Abs)
+    node = (value.owner.inputs[0] if is_absolute else value).owner
+    if node is None or type(core_op(node)).__name__ != "Det" or "complex" in node.inputs[0].dtype:
+        return None
+    sign, log = (v.astype(value.dtype) for v in Blockwise(SLogDet())(node.inputs[0]))
+    if isinstance(op, ps.Sign):
+        return sign
+    return log if is_absolute else pt.switch(sign < 0, np.array(np.nan, log.dtype), log)
 
 
 def _always(condition: Variable) -> bool:
@@ -269,7 +323,8 @@ def _can_overflow(term: Variable, harmless: Sequence[Variable]) -> bool:
     return any(
         "Softmax" in type(node.op).__name__
         or (
-            isinstance(getattr(node.op, "scalar_op", None), _SATURATING)
+            type(node.op if isinstance(node.op, Prod) else scalar_op(node.outputs[0])).__name__
+            in _SATURATING
             and node.inputs[0] not in harmless
         )
         for node in toposort([term])
@@ -310,7 +365,7 @@ def prepare(
                 if isinstance(inputs[0], Constant)
                 else inputs[0]
             )
-        return inputs[0] if not check_bounds and _is_soft_check(op) else None
+        return inputs[0] if not check_bounds and is_soft_check(op) else None
 
     outputs = Simplifier(data | dict(replacements), drop, keep_symbolic=True)(outputs)
     risky = [i for i, v in enumerate(outputs) if _can_overflow(v, harmless[i] if harmless else ())]
@@ -326,7 +381,7 @@ def prepare(
     if summed:
         outputs = [
             _guarded(v.owner.inputs[0], v.owner.inputs[1:], summed=True)
-            if v.owner and _is_soft_check(v.owner.op)
+            if v.owner and is_soft_check(v.owner.op)
             else v
             for v in outputs
         ]
@@ -338,6 +393,17 @@ def lower_dims(outputs: Sequence[Variable]) -> list[Variable]:
     outputs = [v.values if hasattr(v.type, "dims") else v for v in outputs]
     has_dims = any("xtensor" in type(node.op).__module__ for node in toposort(outputs))
     return _rewritten(outputs, "lower_xtensor") if has_dims else outputs
+
+
+def substituted(
+    outputs: Sequence[Variable], symbols: Mapping[Variable, Variable]
+) -> list[Variable]:
+    """Swap the inputs for plain tensors, and rewrite nothing."""
+    outputs = lower_dims(outputs)
+    casts = (n for n in toposort(outputs) if type(n.op).__name__ == "TensorFromXTensor")
+    swaps = {n.outputs[0]: symbols[n.inputs[0]] for n in casts if n.inputs[0] in symbols}
+    swaps |= {old: new for old, new in symbols.items() if is_dense(old)}
+    return rebuilt(outputs, swaps=swaps)
 
 
 def without_shape_draws(graph: Variable) -> Variable:
@@ -362,14 +428,10 @@ def _negation(op: Any, inputs: list[Variable]) -> Variable | None:
     return None
 
 
-def _is_soft_check(op: Any) -> bool:
+def is_soft_check(op: Any) -> bool:
+    """Say whether an Op is a parameter check that PyMC turns into −inf."""
     return isinstance(op, CheckParameterValue) and op.can_be_replaced_by_ninf
 
 
 def _batchable(op: Any, inputs: list[Variable]) -> Variable | None:
-    if _is_soft_check(op):
-        return _guarded(inputs[0], inputs[1:], summed=False)
-    if is_lazy(op) and len(inputs) == 3 and not calls_user_code(inputs):
-        same_shape = inputs[1].type.shape == inputs[2].type.shape
-        return pt.switch(*inputs) if same_shape and static_size(inputs[1]) is not None else None
-    return None
+    return _guarded(inputs[0], inputs[1:], summed=False) if is_soft_check(op) else None

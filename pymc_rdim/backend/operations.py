@@ -12,6 +12,7 @@ import numpy as np
 import pytensor.scalar as ps
 import scipy
 from pytensor.graph.basic import Apply, Constant
+from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
 
@@ -76,10 +77,12 @@ def array_function(op: Any) -> Callable[..., Any] | None:
 
 def performer(node: Apply) -> Operation:
     """Run a node through its Op's own Python implementation."""
+    # Before PyTensor 3, running a scan rewrites its inner graph, which is the user's too.
+    op = node.op.clone() if isinstance(node.op, Scan) else node.op
 
     def perform(*values: Any) -> list[Any]:
         storage: list[list[Any]] = [[None] for _ in node.outputs]
-        node.op.perform(node, list(values), storage)
+        op.perform(node, list(values), storage)
         return [cell[0] for cell in storage]
 
     return perform

@@ -1,7 +1,6 @@
 """A vectorised PyTensor graph, linked to NumPy without compiling anything."""
 
 import os
-import threading
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -16,10 +15,11 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
+from pymc_rdim.backend.batch_ops import BatchOp, with_batch_ops
 from pymc_rdim.backend.blockwise import batched, with_one_batch_axis
 from pymc_rdim.backend.gradient import Backward
-from pymc_rdim.backend.graph import Simplifier, constant, core_op, is_lazy, is_opaque, prepare
-from pymc_rdim.backend.opaque import BlackBox, Calls
+from pymc_rdim.backend.graph import Simplifier, constant, core_op, is_opaque, prepare
+from pymc_rdim.backend.opaque import Calls
 from pymc_rdim.backend.operations import Operation, array_function, operation
 from pymc_rdim.backend.scans import batched_scan, can_carry_batch
 from pymc_rdim.calls.evaluator import Evaluator
@@ -74,11 +74,18 @@ class Program:
         self._inner: list[Program] = []
         self._n_batched = len(inputs)
         batch = {v: pt.tensor(dtype=v.dtype, shape=(None, *v.type.shape)) for v in inputs}
-        vectorised = _vectorise(outputs, batch, context)
+        restated = with_batch_ops(outputs, self._nested)
+        try:
+            vectorised = vectorize_graph(restated, batch)
+        except (NotImplementedError, TypeError, ValueError):
+            batch, vectorised = {v: v for v in inputs}, restated
+            self.looped.append("the whole graph")
+        self._by_row = vectorised is restated
         self._unbatched = [new.ndim == old.ndim for new, old in zip(vectorised, outputs)]  # noqa: B905
         self._link([*batch.values(), *context], vectorised)
         self._compiled, self._process = None, os.getpid()
-        if compile_kwargs and compile_kwargs.get("mode") is not None and not self.calls:
+        is_plain = not (self.calls or self._by_row) and restated == list(outputs)
+        if compile_kwargs and compile_kwargs.get("mode") is not None and is_plain:
             options = {**compile_kwargs, "on_unused_input": "ignore"}
             self._compiled = pytensor.function([*batch.values(), *context], vectorised, **options)
 
@@ -125,6 +132,9 @@ class Program:
         op = core_op(node)
         if isinstance(node.op, Elemwise) and array_function(node.op.scalar_op) is None:
             self.looped.append(str(op))
+        if isinstance(op, BatchOp):
+            is_batched = isinstance(node.op, Blockwise)
+            return with_one_batch_axis(node, op.function) if is_batched else operation(node)
         if is_opaque(op):
             calls = Calls(node, self._evaluator)
             self.calls.append(calls)
@@ -142,6 +152,9 @@ class Program:
         outputs = prepare(scan.inner_outputs, dict(zip(scan.inner_inputs, inputs, strict=True)))
         if scan.info.n_mit_mot:  # Only differentiation makes these.
             outputs = Simplifier(rule=Backward())(outputs)
+        return self._nested(inputs, outputs)
+
+    def _nested(self, inputs: list[Variable], outputs: list[Variable]) -> Operation:
         inner = Program(inputs, outputs, self._evaluator)
         inner.looped = self.looped
         self.calls.extend(inner.calls)
@@ -150,12 +163,21 @@ class Program:
 
     def run(self, *values: Array) -> list[Array]:
         """Evaluate one block. A result that is the same for all rows has one row."""
+        if not self._by_row:
+            return self._run(values, len(values[0]))
+        batched, context = values[: self._n_batched], values[self._n_batched :]
+        rows = (
+            self._run([*map(np.asarray, row), *context], 1) for row in zip(*batched, strict=True)
+        )
+        return [np.concatenate(column) for column in zip(*rows, strict=True)]
+
+    def _run(self, values: Sequence[Array], rows: int) -> list[Array]:
         memory: list[Any] = [*values, *self._initial[len(values) :]]
         measuring = not self.width
         for node, function, fetch, results, freed in self._steps:
             memory[results] = function(*fetch(memory))
             if measuring:
-                self._measure(node, fetch(memory), memory[results.start], len(values[0]))
+                self._measure(node, fetch(memory), memory[results.start], rows)
             for slot in freed:
                 memory[slot] = None
         if measuring:
@@ -176,6 +198,8 @@ class Program:
             self.cost += size * (0.6 if name in _ARITHMETIC else 1.5 if name == "TrueDiv" else 6)
         elif name == "Dot":
             self.cost += size * (1 + inputs[0].shape[-1] / 10)
+        elif isinstance(op, BatchOp):
+            self.cost += size + sum(inner.cost for inner in self._inner[-2:])
         elif isinstance(op, Scan) and self._inner:
             self.cost += float(np.max(inputs[0])) * (self._inner[-1].cost + 10)
             self.call_cost += float(np.max(inputs[0])) * self._inner[-1].call_cost
@@ -183,7 +207,7 @@ class Program:
             self.cost += np.size(inputs[0]) / rows * (8 + inputs[0].shape[-1] / 20)
         else:
             self.cost += 0.6 * max(size, np.size(inputs[0]) / rows if inputs else 0)
-        if str(op) in self.looped:
+        if self._by_row or str(op) in self.looped:
             self.cost += 5000
 
     def __call__(self, values: Sequence[Array], context: Sequence[Array] = ()) -> list[Array]:
@@ -221,10 +245,21 @@ class Program:
                 results.append(
                     [
                         v if len(v) == rows else np.broadcast_to(v, (rows, *v.shape[1:]))
-                        for v in outputs or self.run(*block)
+                        for v in outputs or self._run_ragged(block)
                     ]
                 )
         return results
+
+    def _run_ragged(self, block: Sequence[Array]) -> list[Array]:
+        """Evaluate one block, a row at a time if an intermediate's shape differs between rows."""
+        try:
+            return self.run(*block)
+        except ValueError as error:
+            if len(block[0]) == 1 or type(error) is not ValueError:
+                raise
+        batched, context = block[: self._n_batched], block[self._n_batched :]
+        rows = (self.run(*(v[None] for v in row), *context) for row in zip(*batched, strict=True))
+        return [np.concatenate(column) for column in zip(*rows, strict=True)]
 
     def _run_compiled(self, block: Sequence[Array]) -> list[Array]:
         # JAX compiles again for every new shape, so batches are padded to few sizes.
@@ -245,32 +280,3 @@ def _fetcher(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
     if len(slots) > 1:
         return itemgetter(*slots)
     return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
-
-
-def _vectorise(
-    outputs: Sequence[Variable], batch: dict[Variable, Variable], context: Sequence[Variable]
-) -> list[Variable]:
-    """Vectorise the graphs, or failing that wrap them whole as calls on one row."""
-    # A lazy branch may guard code that must not run, and a batch would run both sides.
-    if not any(is_lazy(node.op) for node in toposort(outputs)):
-        try:
-            return vectorize_graph(list(outputs), batch)
-        except (NotImplementedError, TypeError, ValueError):
-            pass
-    inputs = [*batch, *context]
-    return vectorize_graph([BlackBox(_OneRow(inputs, v), v.type)(*inputs) for v in outputs], batch)
-
-
-class _OneRow:
-    """A graph compiled for single points."""
-
-    # Compiled functions keep their working values, so threads must take turns.
-    _lock = threading.Lock()
-
-    def __init__(self, inputs: list[Variable], output: Variable) -> None:
-        mode = pytensor.compile.Mode("vm", "fast_compile")
-        self._function = pytensor.function(inputs, output, mode=mode, on_unused_input="ignore")
-
-    def __call__(self, *values: Array) -> Array:
-        with self._lock:
-            return self._function(*values)

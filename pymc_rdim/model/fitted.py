@@ -92,25 +92,44 @@ def fit_target(
     """Fit an envelope to a target, or check the one that the user gave."""
     before = target.evaluations
     with numerics(target), _progress(target, progressbar) as announce:
-        problem = as_problem(target, hints, announce)
-        check_repeatable(target, problem, problem.starts[:1])
-        if envelope is None:
-            result = with_constant(fit(problem, rng), log_c)
-        elif not isinstance(envelope, Envelope):
-            problem = replace(problem, angle_centre=np.zeros(problem.size))
-            result = assess(problem, GivenDensity(target, envelope), log_c, rng)
-        else:
-            _refuse_other_space(envelope, target)
-            problem = replace(problem, angle_centre=envelope.angle_centre)
-            if fits_target(problem, envelope):
-                return Fitted(target, _silent(problem), with_constant(envelope, log_c))
-            result = assess(problem, envelope.density, log_c, rng)
-            error = envelope.report.normaliser_mcse
-            result = replace(result, report=replace(result.report, normaliser_mcse=error))
-        problem = replace(problem, angle_centre=result.angle_centre)
-        check_repeatable(target, problem, result.landmarks[:, :-1])
-    report = replace(result.report, evaluations=target.evaluations - before)
-    return Fitted(target, _silent(problem), replace(result, report=report))
+        problem, result = target.witness.around(
+            lambda: _fit(target, as_problem(target, hints, announce), rng, envelope, log_c),
+            lambda fitted: _typical(fitted[1]),
+        )
+    if not (isinstance(envelope, Envelope) and result.report is envelope.report):
+        report = replace(result.report, evaluations=target.evaluations - before)
+        result = replace(result, report=report)
+    return Fitted(target, _silent(problem), result)
+
+
+def _fit(
+    target: Target, problem: Problem, rng: Rng, envelope: Any, log_c: float | None
+) -> tuple[Problem, Envelope]:
+    check_repeatable(target, problem, problem.starts[:1])
+    if envelope is None:
+        result = with_constant(fit(problem, rng), log_c)
+    elif not isinstance(envelope, Envelope):
+        problem = replace(problem, angle_centre=np.zeros(problem.size))
+        result = assess(problem, GivenDensity(target, envelope), log_c, rng)
+    else:
+        _refuse_other_space(envelope, target)
+        problem = replace(problem, angle_centre=envelope.angle_centre)
+        if fits_target(problem, envelope):
+            return problem, with_constant(envelope, log_c)
+        result = assess(problem, envelope.density, log_c, rng)
+        error = envelope.report.normaliser_mcse
+        result = replace(result, report=replace(result.report, normaliser_mcse=error))
+    problem = replace(problem, angle_centre=result.angle_centre)
+    check_repeatable(target, problem, result.landmarks[:, :-1])
+    return problem, result
+
+
+def _typical(envelope: Envelope) -> Array:
+    """Return the landmarks, with draws from the core of h between them to show the spread."""
+    landmarks, x = envelope.landmarks[:, :-1], envelope.density.sample(np.random.default_rng(0), 20)
+    x = x[np.isfinite(x).all(axis=1)]
+    core = x[np.argsort(-envelope.density.log_density(x))[:13]]
+    return np.concatenate([landmarks[:1], core, landmarks[1:]])
 
 
 def _silent(problem: Problem) -> Problem:

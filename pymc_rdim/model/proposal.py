@@ -39,7 +39,9 @@ class Proposal:
     def __init__(self, target: Target, move: Move) -> None:
         self._target, size = target, target.space.size
         state = [target.symbols[variable] for variable in target.variables]
-        stages = [total(terms, tiled=False) for terms in target.staged_terms()]
+        # Only the target knows what to make of a prior that raises, or of a graph that failed.
+        self._defers = bool(target.fault or (target.foreign and target.space.is_integer.any()))
+        stages = [] if self._defers else [total(t, tiled=False) for t in target.staged_terms()]
         # The user's code, and anything that an integer indexes, must not run where the prior is
         # zero.
         is_guarded = target.is_opaque or target.space.is_integer.any()
@@ -51,7 +53,7 @@ class Proposal:
         packed = pt.concatenate(
             [value.ravel().astype("float64") for value in (*move.new_state, *summary)]
         )
-        used = set(ancestors([packed, *later]))
+        used = set(ancestors([packed, *later, *(target.terms.values() if self._defers else ())]))
         outside = (v for v in target.model.value_vars if v not in target.variables)
         self.others = [v for v in outside if target.symbols[v] in used]
         x, z = (
@@ -81,8 +83,12 @@ class Proposal:
                 if result[-1] and result[-3] > -np.inf and result[-2] > -np.inf:
                     result = np.array(result)
                     result[-3] += stage(new, *others)
-            return result
         except np.linalg.LinAlgError:
             return np.r_[x, np.nan, 0.0, 1.0]
         except Exception as error:
             raise self._target.failure(error, self._target.space.split(new[None]), 0) from error
+        if self._defers and result[-1] and result[-2] > -np.inf:
+            result = np.array(result)
+            with np.errstate(all="ignore"):
+                result[-3] = self._target.log_density(result[None, :-3])[0]
+        return result

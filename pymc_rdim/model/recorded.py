@@ -1,17 +1,23 @@
 """The variables that a trace records, computed for whole batches of flat vectors."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 
 import numpy as np
 from pymc.pytensorf import find_rng_nodes
 
+from pymc_rdim.backend.graph import calls_user_code, lower_dims, substituted
+from pymc_rdim.backend.literal import Compiled
+from pymc_rdim.calls.tasks import CallFailed
+from pymc_rdim.calls.workers import WorkersFailed
 from pymc_rdim.errors import ModelError
-from pymc_rdim.model.target import Target
+from pymc_rdim.model.target import Evaluable, Target, report_fault
 from pymc_rdim.numerics import Array
 
 
 class Recorded:
-    """Free variables in their own space, and deterministics.
+    """Free variables in their own space, and deterministics, checked against PyMC's values.
 
     Attributes
     ----------
@@ -36,9 +42,78 @@ class Recorded:
                 )
         computed = {name: graphs[name] for name in (*self.wanted, *self.free)}
         self._target, self._names = target, list(computed)
-        self._program = target.program(target.prepare(list(computed.values())))
+        self._graphs = lower_dims(list(computed.values()))
+        self._checks = 1 if calls_user_code(self._graphs) else 3
+        self._has_checked_nan = False
+        self._program: Evaluable
+        try:
+            self._program = target.program(target.prepare(self._graphs))
+        except Exception as error:
+            self._fall_back(f"The recorded variables could not be batched ({error!r}).")
+
+    @cached_property
+    def _in_pymc(self) -> Compiled:
+        target = self._target
+        inputs = [target.symbols[v] for v in (*target.variables, *target.others)]
+        return Compiled(target.model, inputs, substituted(self._graphs, target.symbols))
+
+    def _fall_back(self, reason: str) -> None:
+        self._program = self._in_pymc
+        if not self._target.fault:
+            report_fault(reason)
 
     def __call__(self, x: Array) -> dict[str, Array]:
         """Return each variable's value for rows of flat vectors."""
-        values = self._program(self._target.space.split(x), self._target.context)
-        return {name: np.asarray(value) for name, value in zip(self._names, values, strict=True)}
+        values, context = self._target.space.split(x), self._target.context
+        if isinstance(self._program, Compiled):
+            return dict(zip(self._names, self._program(values, context), strict=True))
+        try:
+            results = [np.asarray(v) for v in self._program(values, context)]
+        except (CallFailed, WorkersFailed):
+            raise
+        except Exception as error:
+            results = self._in_pymc(values, context)
+            self._fall_back(f"The batched recorded variables raised {error!r}.")
+            return dict(zip(self._names, results, strict=True))
+        for i in self._rows_to_check(results):
+            if name := self._difference([v[i : i + 1] for v in values], [v[i] for v in results]):
+                where = self._target.space.describe(x[i])
+                self._fall_back(f"The batched value of {name!r} differs from PyMC's at {where}.")
+                return self(x)
+        return dict(zip(self._names, results, strict=True))
+
+    def _rows_to_check(self, results: list[Array]) -> list[int]:
+        """Return the run's first few rows, and its first that is not finite."""
+        count = len(results[0])
+        rows = list(range(min(self._checks, count)))
+        self._checks -= len(rows)
+        if not self._has_checked_nan:
+            finite = np.all(
+                [np.isfinite(v).reshape(count, -1).all(axis=1) for v in results], axis=0
+            )
+            self._has_checked_nan = not finite.all()
+            rows += np.flatnonzero(~finite)[:1].tolist()
+        return sorted(set(rows))
+
+    def _difference(self, values: list[Array], ours: list[Array]) -> str | None:
+        """Name a variable whose value at one row is not PyMC's."""
+        literal = self._target.witness.literal(values)
+        with suppress(Exception):  # Whatever cannot run as written is left to PyMC.
+            if all(
+                self._agree(value, literal(graph))
+                and (np.isfinite(value).all() or graph not in literal.doubtful)
+                for value, graph in zip(ours, self._graphs, strict=True)
+            ):
+                return None
+        # Twice, because code of the user's that disagrees with itself is no witness.
+        theirs = self._in_pymc([v.repeat(2, axis=0) for v in values], self._target.context)
+        for name, value, (first, again) in zip(self._names, ours, theirs, strict=True):
+            if self._agree(first, again) and not self._agree(value, first):
+                return name
+        return None
+
+    def _agree(self, a: Array, b: Array) -> bool:
+        a, b = np.asarray(a) * 1.0, np.asarray(b) * 1.0
+        tolerance = max(1e-5, 1e3 * self._target.space.resolution)
+        rounding = 1e-12 + 1e-3 * tolerance * np.abs(b[np.isfinite(b)]).max(initial=0)
+        return a.shape == b.shape and np.allclose(a, b, tolerance, rounding, equal_nan=True)

@@ -21,6 +21,7 @@ _OFFSETS = np.r_[-_DISTANCES[::-1], 0.0, _DISTANCES]
 PRIOR_DRAWS = 200
 DROP = 2.0  # Nats below its peak at which a normal density is two standard deviations out.
 SCANNED = 16  # Coordinates of a multivariate prior that are scanned; the rest take their median.
+ELEMENTS = 2**20  # Numbers that a scan evaluates at once.
 
 
 def distribution_of(rv: Variable) -> Variable:
@@ -55,12 +56,13 @@ def prior_draws(target: Target) -> Array | None:
     kinds = ("Mixture", "Custom", "Interpolated", "Hurdle")
     if not any(kind in family(target, v) for v in target.variables for kind in kinds):
         return None
+    count = int(np.clip(ELEMENTS // max(1, target.space.size), 8, PRIOR_DRAWS))
     drawn = [v for v in target.variables if not is_flat(target, v)]
     # A handwritten prior need not have a way to draw.
     for chosen in (drawn, [v for v in drawn if not is_handwritten(target, v)]):
         draw = initial_point_function(model, {model.values_to_rvs[v]: "prior" for v in chosen})
         with suppress(NotImplementedError):
-            x = np.array([target.space.flatten(draw(seed)) for seed in range(PRIOR_DRAWS)])
+            x = np.array([target.space.flatten(draw(seed)) for seed in range(count)])
             return x[np.isfinite(x).all(axis=1)] if chosen else None
     return None
 
@@ -104,23 +106,37 @@ class _Scan:
         self.size = where.stop - where.start
         self.elementwise = static_size(term) == self.size
         self.integer = bool(target.space.is_integer[where.start])
-        self.count = self.size if self.elementwise else min(self.size, SCANNED)
+        affordable = int(np.clip(ELEMENTS // (16 * max(1, self.size)), 3, SCANNED))
+        self.count = self.size if self.elementwise else min(self.size, affordable)
+        self.own = target.space.restricted(np.array([where.start]))
         self.program = target.program([term if self.elementwise else term.sum()])
 
     def logps(self, values: Array) -> Array:
         """Return the log prior with each coordinate in turn at each row of its values."""
-        first = self.where.start
-        if self.elementwise:
-            x = np.tile(self.start, (len(values), 1))
-            x[:, self.where] = values
-        else:
-            x = np.tile(self.start, (values.size, 1))
-            x[np.arange(values.size), first + np.arange(values.size) % self.count] = values.ravel()
-        shape = (self.size,) if self.elementwise else ()
-        terms = self.target.evaluate(self.program, self.target.space.split(x), shape)
-        return np.nan_to_num(
-            terms.reshape(values.shape), nan=-np.inf, posinf=-np.inf, neginf=-np.inf
-        )
+        if not self.elementwise:
+            columns = np.arange(values.size) % self.count
+            values, shape = values.reshape(-1, 1), values.shape
+        result, step = np.empty(values.shape), max(1, ELEMENTS // self.size)
+        for rows in (slice(i, i + step) for i in range(0, len(values), step)):
+            x = values[rows]
+            if not self.elementwise:
+                x = np.tile(self.start[self.where], (len(x), 1))
+                x[np.arange(len(x)), columns[rows]] = values[rows, 0]
+            result[rows] = self._term(x)
+        return result if self.elementwise else result.reshape(shape)
+
+    def _term(self, x: Array) -> Array:
+        """Evaluate rows of the variable's own coordinates, with the others at the start."""
+        space = self.target.space
+        own = dict(zip(self.own.names[-1:], self.own.split(x)[-1:], strict=True))
+        values = [
+            own[name] if name in own else np.broadcast_to(value, (len(x), *value.shape[1:]))
+            for name, value in zip(space.names, space.split(self.start[None]), strict=True)
+        ]
+        # These points are far beyond any that the user had in mind: one that raises has no mass.
+        shape = (self.size if self.elementwise else 1,)
+        terms = self.target.evaluate(self.program, values, shape, (Exception,))
+        return np.where(np.isfinite(terms), terms, -np.inf)
 
     def extent(self) -> tuple[Array, Array, Array]:
         start = self.start[self.where][: self.count]
@@ -152,11 +168,14 @@ class _Scan:
         centre, scale = np.where(blind, start, centre), np.where(blind, 2.0, scale)
         if transformed:
             scale = np.minimum(scale, 5.0)
-        missing = self.size - self.count
+        boxed &= ~blind
+        # Coordinates that were not scanned share a box that all the others have.
+        is_shared = boxed.all() and not (np.ptp(centre) or np.ptp(scale))
+        rest = self.start[self.where][self.count :]
         return (
-            np.r_[centre, self.start[self.where][self.count :]],
-            np.r_[scale, [np.median(scale)] * missing],
-            np.r_[boxed & ~blind, np.zeros(missing, bool)],
+            np.r_[centre, np.full(len(rest), centre[0]) if is_shared else rest],
+            np.r_[scale, np.full(len(rest), np.median(scale))],
+            np.r_[boxed, np.full(len(rest), is_shared)],
         )
 
     def _edge(self, values: Array, logps: Array, side: int) -> Array:

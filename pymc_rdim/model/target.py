@@ -1,32 +1,53 @@
 """A PyMC model as a batched log density on flat vectors."""
 
+import copy
+import logging
+import multiprocessing
 import operator
 import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+import scipy
 from pymc.logprob.transforms import CircularTransform, LogTransform
 from pymc.logprob.utils import ParameterValueError
 from pymc.pytensorf import find_rng_nodes
-from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
+from pytensor.graph.utils import MethodNotDefined
 
-from pymc_rdim.backend.gradient import with_gradient
-from pymc_rdim.backend.graph import calls_user_code, prepare, shared_inputs, without_shape_draws
+from pymc_rdim.backend.gradient import derivatives, with_gradient
+from pymc_rdim.backend.graph import (
+    calls_user_code,
+    lower_dims,
+    prepare,
+    shared_inputs,
+    substituted,
+    without_shape_draws,
+)
+from pymc_rdim.backend.literal import Compiled
 from pymc_rdim.backend.program import Program
-from pymc_rdim.backend.sums import total
+from pymc_rdim.backend.sums import added, total
 from pymc_rdim.calls.evaluator import Evaluator
 from pymc_rdim.calls.workers import CallFailed, WorkersFailed
+from pymc_rdim.compat import stored_value
 from pymc_rdim.envelopes.space import Space, describe
 from pymc_rdim.errors import BudgetError, LikelihoodError, ModelError
 from pymc_rdim.model.initial import initial_point
+from pymc_rdim.model.tables import is_foreign, within_tables
+from pymc_rdim.model.witness import Witness
 from pymc_rdim.numerics import Array
+
+_log = logging.getLogger("pymc.rdim")
+
+Evaluable = Program | Compiled
+_UNIMPLEMENTED = NotImplementedError, MethodNotDefined
 
 
 class Target:
@@ -49,10 +70,14 @@ class Target:
 
     Attributes
     ----------
+    written : dict
+        The elementwise log density of each factor that involves the variables, as PyMC wrote it.
     terms : dict
-        The elementwise log density of each factor that involves the variables.
-    context : list of arrays
-        The values of ``others`` at which the density is evaluated.
+        The same in terms of ``symbols``, ready for `program`.
+    witness : Witness
+        Checks the density against PyMC's.
+    fault : str or None
+        Why PyMC's own function is being used, if it is.
     evaluations : int
         How many points have reached the likelihood.
     budget : float
@@ -77,21 +102,21 @@ class Target:
         factors = list(
             dict.fromkeys(factors or model.free_RVs + model.observed_RVs + model.potentials)
         )
-        logps = map(without_shape_draws, model.logp(factors, sum=False))
+        logps = map(without_shape_draws, lower_dims(model.logp(factors, sum=False)))
         terms = dict(zip(factors, logps, strict=True))
         _refuse_random(terms)
         self.point = (
             dict(point) if point and is_part else _checked_point(initial_point(model), point or {})
         )
         self.symbols = {
-            v: pt.tensor(name=v.name, dtype=v.dtype, shape=self.point[v.name].shape)
-            for v in model.value_vars
+            v: pt.TensorType(v.dtype, self.point[v.name].shape)(v.name) for v in model.value_vars
         }
         if not self.is_whole:
             terms = {f: t for f, t in terms.items() if set(variables) & set(ancestors([t]))}
         used = set(ancestors(terms.values()))
         self.others = [v for v in model.value_vars if v in used and v not in self.variables]
-        self.context = [self.point[v.name] for v in self.others]
+        self._context = [self.point[v.name] for v in self.others]
+        self._contexts, self._next_check = 0, 100.0
         self.space = Space(
             names=tuple(v.name for v in variables),
             shapes=tuple(self.point[v.name].shape for v in variables),
@@ -100,9 +125,60 @@ class Target:
         )
         self._data: list[Variable] = []
         self.watch([*terms.values(), *model.free_RVs])
-        self.terms = self._prepared_terms(terms)
-        self.is_opaque = calls_user_code(self.terms.values())
-        self._stages = [self.program([total(stage)]) for stage in self.staged_terms()]
+        self.foreign = [f for f in terms if f in model.free_RVs and is_foreign(f)]
+        self.written = terms | {
+            f: within_tables(terms[f], model.rvs_to_values[f]) for f in self.foreign
+        }
+        self.fault: str | None = None
+        self.witness = Witness(self)
+        try:
+            self._build()
+        except (ModelError, LikelihoodError):
+            raise
+        except Exception as error:
+            self.fall_back(f"The batched log density could not be built ({error!r}).")
+
+    def _build(self) -> None:
+        self.terms = self._prepared_terms()
+        self._opaque = [factor for factor, term in self.terms.items() if calls_user_code([term])]
+        self.is_opaque = bool(self._opaque)
+        self._stages = [self.program([self._total(stage)]) for stage in self.staged_terms()]
+        # Some tables, such as those of integers, say that a value is outside them only by raising.
+        self._tolerated = [
+            (IndexError,) if stage[0] in self.foreign and "float" not in stage[0].dtype else ()
+            for stage in self.staged_factors()
+        ]
+        for name in ("_gradient", "_elements"):
+            self.__dict__.pop(name, None)
+
+    def _total(self, terms: Sequence[Variable]) -> Variable:
+        return added([term.sum(dtype="float64") for term in terms]) if self.fault else total(terms)
+
+    @cached_property
+    def in_pymc(self) -> "Target":
+        """The same target, evaluated by PyMC's own compiled functions."""
+        twin = copy.copy(self)
+        twin.fault, twin.budget = "This is the copy that PyMC evaluates.", np.inf
+        twin._build()
+        return twin
+
+    def fall_back(self, reason: str) -> None:
+        """Use PyMC's own functions from now on, and say so."""
+        twin = self.in_pymc
+        self.fault = report_fault(reason)
+        self._build()
+        self._stages = twin._stages
+
+    @property
+    def context(self) -> list[Array]:
+        """The values of ``others`` at which the density is evaluated."""
+        return self._context
+
+    @context.setter
+    def context(self, values: list[Array]) -> None:
+        # In place, for the copy that PyMC evaluates.
+        self._context[:] = values
+        self._contexts += bool(values)
 
     def transform(self, variable: Variable) -> Any:
         """Return a value variable's transform, or None."""
@@ -111,7 +187,10 @@ class Target:
     def _has(self, variable: Variable, transform: type) -> bool:
         return isinstance(self.transform(variable), transform)
 
-    def _prepared_terms(self, terms: dict[Variable, Variable]) -> dict[Variable, Variable]:
+    def _prepared_terms(self) -> dict[Variable, Variable]:
+        terms = self.written
+        if self.fault:
+            return dict(zip(terms, self.prepare(list(terms.values())), strict=True))
         # A prior may put its mass where a sigmoid rounds to one; a likelihood adds none there.
         logged = [new for old, new in self.symbols.items() if self._has(old, LogTransform)]
         transformed = [new for old, new in self.symbols.items() if self.transform(old)]
@@ -126,51 +205,59 @@ class Target:
 
     def prepare(self, graphs: Sequence[Variable]) -> list[Variable]:
         """Restate graphs of the value variables in terms of `symbols`, ready to vectorise."""
+        if self.fault:
+            return substituted(graphs, self.symbols)
         transformed = [new for old, new in self.symbols.items() if self.transform(old)]
         harmless = [transformed] * len(graphs)
         return prepare(
             graphs, self.symbols, check_bounds=self.model.check_bounds, harmless=harmless
         )
 
-    def program(self, graphs: Sequence[Variable], extra: Sequence[Variable] = ()) -> Program:
+    def program(self, graphs: Sequence[Variable], extra: Sequence[Variable] = ()) -> Evaluable:
         """Vectorise prepared graphs over the variables, and any ``extra`` inputs after them."""
         inputs, others = ([self.symbols[v] for v in vs] for vs in (self.variables, self.others))
+        if self.fault:
+            return Compiled(self.model, [*inputs, *extra, *others], graphs)
         return Program([*inputs, *extra], graphs, self.evaluator, others, self.compile_kwargs)
 
     def staged_terms(self) -> list[list[Variable]]:
-        """Order the terms so that each sees only the points that earlier ones allow.
+        """Return the terms of `staged_factors`."""
+        return [[self.terms[factor] for factor in stage] for stage in self.staged_factors()]
+
+    def staged_factors(self) -> list[list[Variable]]:
+        """Order the factors so that each sees only the points that earlier ones allow.
 
         Discrete priors come first, one at a time, because a category out of range cannot index.
         """
         prior: list[Variable] = []
         discrete, likelihood = [], []
-        for factor, term in self.terms.items():
-            if calls_user_code([term]):
-                likelihood.append(term)
+        for factor in self.terms:
+            if factor in self._opaque:
+                likelihood.append(factor)
             elif factor not in self.model.free_RVs:
-                (prior if self.is_opaque else likelihood).append(term)
+                (prior if self.is_opaque else likelihood).append(factor)
             elif factor.dtype.startswith("float"):
-                prior.append(term)
+                prior.append(factor)
             else:
-                discrete.append([term])
+                discrete.append([factor])
         return [stage for stage in (*discrete, prior, likelihood) if stage]
 
     def watch(self, graphs: Sequence[Variable]) -> None:
         """Count the shared data behind these graphs among what makes the target stale."""
         self._data = list(dict.fromkeys(self._data + shared_inputs(graphs)))
         self._data_digest = self.data_digest()
-        self._arrays = [v.container.storage[0] for v in self._data]
+        self._arrays = list(map(stored_value, self._data))
 
     def data_digest(self) -> list[tuple[Any, int]]:
         """Return checksums of the shared data as it is now."""
-        values = [np.ascontiguousarray(v.get_value(borrow=True)) for v in self._data]
+        values = [_contiguous(stored_value(v)) for v in self._data]
         return [(value.shape, zlib.crc32(value.data)) for value in values]
 
     def is_stale(self, thorough: bool = True) -> bool:
         """Say whether the data has changed; only a ``thorough`` look sees a change in place."""
         if not self._data:
             return False
-        arrays = [v.container.storage[0] for v in self._data]
+        arrays = list(map(stored_value, self._data))
         if not thorough and all(map(operator.is_, arrays, self._arrays)):
             return False
         self._arrays = arrays
@@ -194,22 +281,48 @@ class Target:
 
     def log_density(self, x: Array) -> Array:
         """Return the unnormalised log density of each row. It may hold NaN."""
-        return self._through(self._stages, x)
+        try:
+            result = self._through(self._stages, x)
+        except _GraphFailed as failure:
+            result = self._despite(failure, x)
+        if not self.fault:
+            self.witness.note(x[~np.isfinite(result)])
+        # A block was checked only under the other variables' initial values.
+        if self._contexts >= self._next_check and np.isfinite(result).any():
+            self._next_check *= np.inf if self.is_opaque else 10
+            self.witness.check(x[result >= np.nanmedian(result[np.isfinite(result)])])
+            return self.log_density(x) if self.fault else result
+        return result
+
+    def _despite(self, failure: "_GraphFailed", x: Array) -> Array:
+        """Evaluate with PyMC's function after an exception, unless that is the model's own."""
+        cause = failure.__cause__
+        try:
+            if not self.fault:
+                self.witness.as_written(failure.values)
+        except Exception as error:
+            if type(error) is type(cause) and not isinstance(error, _UNIMPLEMENTED):
+                raise LikelihoodError(*failure.args) from cause
+        if self.fault:
+            raise LikelihoodError(*failure.args) from cause
+        result = self.in_pymc.log_density(x)
+        self.fall_back(f"The batched log density raised {cause!r}, and PyMC's does not.")
+        return result
 
     def prior_allows(self, x: Array) -> Array:
         """Say which rows have positive density, as far as can be told without the user's code."""
         return self._through(self._stages[: len(self._stages) - self.is_opaque], x) > -np.inf
 
-    def _through(self, stages: Sequence[Program], x: Array) -> Array:
+    def _through(self, stages: Sequence[Evaluable], x: Array) -> Array:
         finite = np.isfinite(x).all(axis=1)
         result, rows = np.where(finite, 0.0, -np.inf), np.flatnonzero(finite)
         values = self.space.split(x if len(rows) == len(x) else x[rows])
-        for stage in stages:
+        for stage, tolerated in zip(stages, self._tolerated, strict=False):
             if not len(rows):
                 break
             if stage is self._stages[-1]:
                 self._count(len(rows))
-            part = self.evaluate(stage, values)
+            part = self.evaluate(stage, values, (), tolerated)
             result[rows] = self._added(result[rows], part)
             alive = part > -np.inf
             if not alive.all():
@@ -232,10 +345,17 @@ class Target:
             result[result == np.inf] = np.nan
         return result
 
-    def evaluate(self, program: Program, values: list[Array], shape: tuple[int, ...] = ()) -> Array:
+    def evaluate(
+        self,
+        program: Evaluable,
+        values: list[Array],
+        shape: tuple[int, ...] = (),
+        tolerated: tuple[type[Exception], ...] = (),
+    ) -> Array:
         """Run a program on rows of values, so that one bad row spoils no other.
 
-        Its outputs are joined into ``shape``, and are NaN where a matrix or parameter is invalid.
+        Its outputs are joined into ``shape``, and are NaN where a matrix or parameter is invalid,
+        or the graph raises one of the ``tolerated`` errors.
         """
         count = len(values[0])
         try:
@@ -247,48 +367,63 @@ class Target:
                 raise failure.error from None
             if failure.batch_size == count or count == 1:
                 row = failure.rows[0] if count > 1 else 0
-                raise self.failure(failure.error, values, row) from failure.error
+                # An Op may have code only for the compiler.
+                is_ours = isinstance(failure.error, _UNIMPLEMENTED)
+                raise self.failure(failure.error, values, row, is_ours) from failure.error
         except WorkersFailed as failure:
             raise failure.__cause__ from None  # type: ignore[misc]
         except Exception as error:
             if count == 1:
-                if isinstance(error, np.linalg.LinAlgError | ParameterValueError):
+                if isinstance(error, (np.linalg.LinAlgError, ParameterValueError, *tolerated)):
                     return np.full((1, *shape), np.nan)
-                raise self.failure(error, values, 0) from error
+                raise self.failure(error, values, 0, may_be_ours=True) from error
         halves = (slice(count // 2), slice(count // 2, None))
         return np.concatenate(
-            [self.evaluate(program, [v[h] for v in values], shape) for h in halves]
+            [self.evaluate(program, [v[h] for v in values], shape, tolerated) for h in halves]
         )
 
-    def failure(self, error: BaseException, values: list[Array], row: int) -> LikelihoodError:
+    def failure(
+        self, error: BaseException, values: list[Array], row: int, may_be_ours: bool = False
+    ) -> LikelihoodError:
         """Return the error for an exception at one row of values, which names those values."""
         values = [value[row : row + 1] for value in values]
         point = dict(zip(self.space.names, (value[0] for value in values), strict=True))
         point |= {v.name: value for v, value in zip(self.others, self.context, strict=True)}
         rvs = [self.model.values_to_rvs[v] for v in self.variables if self.transform(v)]
-        graphs = self.prepare(self.model.replace_rvs_by_values(rvs))
-        if rvs and not calls_user_code(graphs):
-            natural = self.program(graphs)(values, self.context)
-            point = {rv.name: value[0] for rv, value in zip(rvs, natural, strict=True)} | point
-        return LikelihoodError(
+        with suppress(Exception):  # The transforms may be what raised.
+            graphs = self.prepare(self.model.replace_rvs_by_values(rvs))
+            if rvs and not calls_user_code(graphs):
+                natural = self.program(graphs)(values, self.context)
+                point = {rv.name: value[0] for rv, value in zip(rvs, natural, strict=True)} | point
+        message = (
             f"The model raised {type(error).__name__}: {error}\nat {describe(point)}.\n"
             "If the model is undefined there, return NaN or narrow the prior."
         )
+        if not may_be_ours:
+            return LikelihoodError(message)
+        failure = _GraphFailed(message)
+        failure.values = values
+        return failure
 
     def offer_to_trace(self, x: Array) -> None:
         """Hand each `black_box` its remembered result at x, so the trace need not call it."""
+        if self.fault:
+            return
         self.evaluate(self._stages[-1], self.space.split(x[None]))
         for calls in self._stages[-1].calls:
             calls.offer_latest()
 
     @cached_property
-    def _gradient(self) -> Program | None:
+    def _gradient(self) -> Evaluable | None:
         if self.space.is_integer.all():
             return None
         inputs = [self.symbols[v] for v in self.variables]
         try:
-            return self.program(with_gradient(self.staged_terms(), inputs))
-        except (NotImplementedError, NullTypeGradError):
+            if not self.fault:
+                return self.program(with_gradient(self.staged_terms(), inputs))
+            sums = [self._total(stage) for stage in self.staged_terms()]
+            return self.program([*sums, *derivatives(added(sums), inputs)])
+        except Exception:  # Ops have many ways to say that they have no gradient.
             return None
 
     def value_and_gradient(self, x: Array) -> tuple[Array, Array] | None:
@@ -298,24 +433,31 @@ class Target:
         """
         if self._gradient is None:
             return None
-        if not (self.is_opaque or self.space.is_integer.any()):
-            try:
-                return self._differentiated(self._gradient, x, np.zeros(len(x)))
-            except LikelihoodError:
-                pass  # Perhaps at a row that the prior rules out.
-        return self._differentiated(self._gradient, x, self._through(self._stages[:-1], x))
+        try:
+            # The user's code, and anything that an integer indexes, waits for the prior.
+            is_guarded = self.is_opaque or self.space.is_integer.any()
+            prior = self._through(self._stages[:-1], x) if is_guarded else np.zeros(len(x))
+            return self._differentiated(self._gradient, x, prior, ())
+        except _GraphFailed:
+            # At a row that the prior rules out, or in the backward pass alone; or this raises.
+            logp = self.log_density(x)
+        if self._gradient is None:
+            return logp, np.zeros(x.shape)
+        return logp, self._differentiated(self._gradient, x, logp, (Exception,))[1]
 
-    def _differentiated(self, program: Program, x: Array, prior: Array) -> tuple[Array, Array]:
+    def _differentiated(
+        self, program: Evaluable, x: Array, prior: Array, tolerated: tuple[type[Exception], ...]
+    ) -> tuple[Array, Array]:
         allowed = np.isfinite(x).all(axis=1) & (prior > -np.inf)
         if not (allowed.all() and len(x)):
             logp, gradient = np.where(np.isnan(prior), np.nan, -np.inf), np.zeros(x.shape)
             if allowed.any():
-                found = self._differentiated(program, x[allowed], prior[allowed])
+                found = self._differentiated(program, x[allowed], prior[allowed], tolerated)
                 logp[allowed], gradient[allowed] = found
             return logp, gradient
         self._count(len(x))
         stages = len(self._stages)
-        joined = self.evaluate(program, self.space.split(x), (stages + self.space.size,))
+        joined = self.evaluate(program, self.space.split(x), (stages + self.space.size,), tolerated)
         logp, gradient = np.zeros(len(x)), np.require(joined[:, stages:], requirements="W")
         with np.errstate(invalid="ignore"):
             for part in joined[:, :stages].T:
@@ -329,7 +471,7 @@ class Target:
         return None if both is None else both[1]
 
     @cached_property
-    def _elements(self) -> tuple[Program, int]:
+    def _elements(self) -> tuple[Evaluable, int]:
         program = self.program(list(self.terms.values()))
         start = self.space.split(self.space.flatten(self.point)[None])
         return program, sum(output.size for output in program(start, self.context))
@@ -339,6 +481,29 @@ class Target:
         program, size = self._elements
         self.evaluations += len(x)
         return self.evaluate(program, self.space.split(x), (size,))
+
+
+class _GraphFailed(LikelihoodError):
+    """An exception, at one row of ``values``, that may be the back end's and not the model's."""
+
+    values: list[Array]
+
+
+def report_fault(reason: str) -> str:
+    """Return the message for a fallback, and log it unless this is one of PyMC's workers."""
+    message = (
+        f"{reason} PyMC's own function is used instead, which is correct but slower. This is a "
+        "fault of pymc_rdim and not of the model: please report it."
+    )
+    if not multiprocessing.current_process().daemon:
+        _log.warning(message)
+    return message
+
+
+def _contiguous(value: Any) -> Array:
+    if isinstance(value, np.ndarray | np.generic) or not scipy.sparse.issparse(value):
+        return np.ascontiguousarray(value)
+    return np.concatenate([value.shape, value.indptr, value.indices, value.data])
 
 
 def _refuse_random(terms: Mapping[Variable, Variable]) -> None:

@@ -1,5 +1,7 @@
 """Metropolis-Hastings as an involution on an expanded space."""
 
+import multiprocessing
+from collections import deque
 from collections.abc import Callable, Iterator
 from math import exp, inf
 from typing import Any, ClassVar
@@ -19,6 +21,7 @@ from pymc_rdim.results.problems import involutive_problems
 from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
 
 BATCH = 1024
+FIRST_CHECK = 100  # The draw at which a chain first shows its states to the witness.
 
 
 class InvolutiveMH(Step):
@@ -82,9 +85,19 @@ class InvolutiveMH(Step):
     def _build(self) -> None:
         target = self._target = self._new_target()
         with numerics(target):
-            self._proposal = Proposal(target, self._move())
+            self._built_move = target.witness.around(self._move, self._typical)
+            self._link()
+        self._said = None if multiprocessing.current_process().daemon else target.fault
         space = target.space
         self._layout = list(zip(space.names, space.slices, space.shapes, space.dtypes, strict=True))
+
+    def _link(self) -> None:
+        self._proposal = Proposal(self._target, self._built_move)
+        self._fault = self._target.fault
+
+    def _typical(self, move: Move) -> Array:
+        """Return rows at which to check the density before any draw is made."""
+        return self._target.witness.near_start()
 
     def _move(self) -> Move:
         involution, auxiliary, log_jac_det = self._given
@@ -95,6 +108,8 @@ class InvolutiveMH(Step):
         self._queue: Iterator[tuple[Array | None, float]] = iter(())
         self._others: list[Array] = []
         self._others_held = b""
+        self._visited: deque[Array] = deque(maxlen=32)
+        self._draws, self._next_check = 0, float(FIRST_CHECK)
         if not np.isfinite(x := self._target.space.flatten(point)).all():
             raise ModelError(
                 f"The starting value of {self._target.space.owners(~np.isfinite(x))} is not "
@@ -120,6 +135,14 @@ class InvolutiveMH(Step):
             self._logp = float(np.fmax(target.log_density(self._x[None])[0], -np.inf))
 
     def _advance(self, point: Point, moved: bool) -> tuple[Point | None, Stats]:
+        self._draws += 1
+        if self._draws == self._next_check:
+            self._check()
+        if self._fault != self._target.fault:
+            self._link()
+            moved = True
+        if self._fault and multiprocessing.current_process().daemon and self._fault != self._said:
+            self._warn({"density": self._fault})
         if self._proposal.others:
             held = b"".join([np.asarray(point[v.name]).tobytes() for v in self._proposal.others])
             moved, self._others_held = moved or held != self._others_held, held
@@ -147,9 +170,18 @@ class InvolutiveMH(Step):
             "involutive_nan": logp != logp,
         }
         if not accepted:
+            if reverses and correction > -inf and not logp > -inf:
+                self._target.witness.note(result[None, :-3])
             return None, stats
         self._x, self._logp = result[:-3], logp
+        self._visited.append(self._x)
         return self._values(), stats
+
+    def _check(self) -> None:
+        """Show the witness where the chain has been, ever more rarely."""
+        target = self._target
+        self._next_check *= inf if target.is_opaque else 10
+        target.witness.check(np.array([*self._visited, self._x]), self._logp)
 
     def _values(self) -> Point:
         x = self._x

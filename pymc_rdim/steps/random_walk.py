@@ -76,6 +76,9 @@ class InvolutiveRandomWalk(InvolutiveMH):
             self._walk = WalkStart(factor, 0.0, None, np.empty((0, len(factor))), np.empty(0))
         return walk_move(target)
 
+    def _typical(self, move: Move) -> Array:
+        return self._walk.x if len(self._walk.x) else super()._typical(move)
+
     def _seed(self) -> None:
         fixed = float(self._scaling) if np.ndim(self._scaling) == 0 and self._scaling else 1.0
         self._steps = Steps(

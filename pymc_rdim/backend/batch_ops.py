@@ -1,0 +1,106 @@
+"""Stand-ins for the Ops that PyTensor cannot vectorise: ``ifelse``, sparse products, scatters."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.op import Op
+from pytensor.graph.traversal import ancestors, walk
+
+from pymc_rdim.backend.graph import Simplifier, is_dense, rebuilt
+from pymc_rdim.backend.operations import Operation
+from pymc_rdim.compat import is_lazy
+from pymc_rdim.numerics import Array
+
+Linker = Callable[[list[Variable], list[Variable]], Operation]
+
+
+class BatchOp(Op):
+    """An Op that is given as a function of arrays with one leading batch axis."""
+
+    def __init__(self, function: Operation, like: Sequence[Variable]) -> None:
+        self.function, self._types = function, [v.type for v in like]
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        """Build the node."""
+        return Apply(self, list(inputs), [kind() for kind in self._types])
+
+    def perform(self, node: Apply, inputs: Sequence[Array], outputs: list[list[Any]]) -> None:
+        """Evaluate one row."""
+        results = self.function(*(np.asarray(v)[None] for v in inputs))
+        for cell, result in zip(outputs, results, strict=True):
+            cell[0] = result[0, ...]
+
+
+def with_batch_ops(outputs: Sequence[Variable], link: Linker) -> list[Variable]:
+    """Put the stand-ins in place; ``link`` makes a batched function of inputs and outputs."""
+
+    def needed(variable: Variable) -> Sequence[Variable]:
+        node = variable.owner
+        return [] if node is None else node.inputs[:1] if is_lazy(node.op) else node.inputs
+
+    certain = set(walk(outputs, needed))
+
+    def rule(node: Apply, new: Callable[[Variable], Variable]) -> Sequence[Variable] | None:
+        if certain.isdisjoint(node.outputs):
+            return node.outputs
+        if is_lazy(node.op):
+            edge = [v for v in certain if is_dense(v)]
+            given = [
+                v
+                for v in ancestors(node.inputs[1:], blockers=edge)
+                if is_dense(v) and not isinstance(v, Constant) and (v in certain or not v.owner)
+            ]
+            fresh = {v: v.type() for v in given}
+            cases = rebuilt(node.inputs[1:], swaps=fresh)
+            # The condition is an input of each branch, so that even a constant one has rows.
+            inputs, count = [node.inputs[0].type(), *fresh.values()], len(node.outputs)
+            branches = link(inputs, cases[:count]), link(inputs, cases[count:])
+            op = BatchOp(partial(_branched, branches), node.outputs)
+            return op.make_node(*map(new, [node.inputs[0], *given])).outputs
+        if type(node.op).__name__ in ("Dot", "StructuredDot") and is_dense(node.outputs[0]):
+            for side, (matrix, other) in enumerate((node.inputs, node.inputs[::-1])):
+                if isinstance(matrix, Constant) and not is_dense(matrix) and is_dense(other):
+                    op = BatchOp(partial(_product, matrix.data, side), node.outputs)
+                    return [op(pt.cast(new(other), node.outputs[0].dtype))]
+        if type(node.op).__name__ == "AdvancedIncSubtensor" and not all(map(is_dense, node.inputs)):
+            return _on_flat_cells(node.op, *map(new, node.inputs))
+        return None
+
+    return rebuilt(outputs, rule)
+
+
+def _on_flat_cells(op: Any, x: Variable, y: Variable, *index: Variable) -> list[Variable]:
+    """Restate ``x[:, i] += y`` with no slice, which PyTensor 2 cannot vectorise."""
+    (cells,) = Simplifier()([pt.arange(x.size).reshape(x.shape)[index]])
+    flat = pt.inc_subtensor(
+        x.ravel()[cells],
+        y,
+        set_instead_of_inc=op.set_instead_of_inc,
+        ignore_duplicates=op.ignore_duplicates,
+    )
+    return [pt.specify_shape(flat.reshape(x.shape, ndim=x.ndim), x.type.shape)]
+
+
+def _branched(branches: Sequence[Operation], *values: Array) -> list[Array]:
+    """Run each branch on its own rows only: it may not be defined on the others."""
+    rows = max(map(len, values))
+    full = [np.broadcast_to(v, (rows, *v.shape[1:])) for v in values]
+    groups = np.flatnonzero(full[0]), np.flatnonzero(full[0] == 0)
+    results = [
+        [np.broadcast_to(v, (len(own), *v.shape[1:])) for v in branch(*(v[own] for v in full))]
+        for branch, own in zip(branches, groups, strict=True)
+        if len(own)
+    ]
+    order = np.argsort(np.concatenate(groups))
+    return [np.concatenate(column)[order] for column in zip(*results, strict=True)]
+
+
+def _product(matrix: Any, is_right: int, x: Array) -> list[Array]:
+    matrix, axis = (matrix.T, -1) if is_right else (matrix, 1)
+    columns = np.moveaxis(x, axis, 0)
+    result = matrix @ columns.reshape(len(columns), -1)
+    return [np.moveaxis(result.reshape(-1, *columns.shape[1:]), 0, axis)]

@@ -1,0 +1,36 @@
+"""The private names of PyMC and PyTensor that are used, and what differs between their versions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pytensor.graph.basic import Variable
+from pytensor.tensor.subtensor import indices_from_subtensor
+
+try:
+    from pytensor.tensor.linalg.summary import SLogDet
+except ImportError:
+    from pytensor.tensor.nlinalg import SLogDet
+
+__all__ = ["SLogDet", "index_of", "is_lazy", "stored_value", "types_follow_values"]
+
+
+def is_lazy(op: Any) -> bool:
+    """Say whether an Op is ``ifelse``, whose module differs between PyTensor versions."""
+    return type(op).__name__ == "IfElse"
+
+
+def index_of(op: Any, entries: Sequence[Any]) -> tuple[Any, ...]:
+    """Return the whole index of an indexing Op, given its inputs after the arrays."""
+    # Before PyTensor 3, advanced indexing lists no positions: its inputs are the whole index.
+    layout = getattr(op, "idx_list", ())
+    return tuple(indices_from_subtensor(entries, layout) if layout else entries)
+
+
+def types_follow_values(op: Any) -> bool:
+    """Say whether an Op's output type can become more exact when an input becomes constant."""
+    return op._output_type_depends_on_input_value
+
+
+def stored_value(shared: Variable) -> Any:
+    """Return the very object that a shared variable holds, faster than ``get_value`` does."""
+    return shared.container.storage[0]

@@ -1,0 +1,158 @@
+"""The run-time check of the batched log density against PyMC's own.
+
+The graph as written is the first witness, as it needs no compiling. PyMC's compiled function is
+asked only where that witness disagrees, or may itself have overflowed.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from pymc_rdim.backend.literal import Literal
+from pymc_rdim.errors import LikelihoodError, ModelError
+from pymc_rdim.numerics import Array
+
+if TYPE_CHECKING:
+    from pymc_rdim.model.target import Target
+
+T = TypeVar("T")
+
+TOLERANCE = 0.01  # Nats. Ill-conditioned factorisations differ by less, and no posterior shows it.
+NEAR = 8.0  # Standard deviations from the mass within which a zero density is checked.
+NEGLIGIBLE = 25.0  # Nats below the mass at which a density may as well be zero.
+WORK = 5e6  # Past this much `Literal.work`, no more points are checked than must be.
+
+
+class Witness:
+    """Compares a target with PyMC, and makes it fall back to PyMC's function if they differ."""
+
+    def __init__(self, target: "Target") -> None:
+        self._target, self._work = target, 0
+        self._zeros: deque[Array] = deque(maxlen=64)
+        self._scans: dict[Any, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Witness, (None,), {"_target": self._target}
+
+    def note(self, zeros: Array) -> None:
+        """Remember a few rows at which the density was NaN or −inf, in case they lie near mass."""
+        self._zeros.extend(np.array(zeros[:4]))
+
+    def around(self, fit: Callable[[], T], mass: Callable[[T], Array]) -> T:
+        """Run a fit and check the rows that it found typical; run it again after a difference."""
+        target, before = self._target, self._target.fault
+        try:
+            result = fit()
+        except ModelError:
+            # The model is blamed only if PyMC sees the same model.
+            with suppress(LikelihoodError, ModelError):
+                self.check(self.near_start())
+            if target.fault == before:
+                raise
+        else:
+            self.check(mass(result))
+            if target.fault == before:
+                return result
+        return fit()
+
+    def near_start(self) -> Array:
+        """Return the initial point, and rows beside it, as symmetry hides much there."""
+        target = self._target
+        start = target.space.flatten(target.point)
+        noise = np.random.default_rng(0).standard_normal((0 if target.is_opaque else 3, len(start)))
+        return np.vstack([start, start + 0.1 * noise])
+
+    def check(self, mass: Array, claimed: float | None = None) -> None:
+        """Check some of these typical rows, and rows near them where the density is zero.
+
+        If the model calls the user's code, only the first row and the last are evaluated.
+        ``claimed`` is a log density for the last row that came from elsewhere than the target.
+        """
+        target = self._target
+        if target.fault or not len(mass):
+            return
+        with np.errstate(all="ignore"):
+            self._work = 0
+            rows = np.unique(
+                np.linspace(0, len(mass) - 1, 2 if target.is_opaque else 4).astype(int)
+            )
+            if claimed is not None and target.is_opaque:
+                rows, logps = rows[-1:], np.array([claimed])
+            else:
+                logps = target.log_density(mass[rows])
+                logps[-1] = logps[-1] if claimed is None else claimed
+            floor = np.fmax(logps, -np.inf).min() - NEGLIGIBLE
+            for count, i in enumerate(np.roll(np.arange(len(rows)), 1)):
+                if count < 2 or self._work < WORK:
+                    self._compare(mass[rows[i]], logps[i], floor)
+            for x in self._beside(mass):
+                self._compare(x, target.log_density(x[None])[0], floor)
+
+    def _beside(self, mass: Array) -> Array:
+        """Return rows near the mass where the density is zero or lowest: it may be wrongly so."""
+        target, centre = self._target, np.median(mass, axis=0)
+        spread = np.quantile(np.abs(mass - centre), 0.7, axis=0)
+        scale = np.maximum(spread, np.where(target.space.is_integer, 0.5, 1e-300))
+        zeros = np.reshape(self._zeros, (-1, len(centre)))
+        self._zeros.clear()
+        lowest = zeros[:0]
+        if not target.is_opaque:
+            offsets = mass[:: -(-len(mass) // 8)] - centre
+            probes = np.concatenate([centre + stretch * offsets for stretch in (-2, 2, -3, 3)])
+            logp = np.fmax(target.log_density(probes), -np.inf)
+            zeros = np.concatenate([zeros, probes[np.isinf(logp)]])
+            if self._work < 4 * WORK:
+                lowest = probes[[np.where(np.isinf(logp), np.inf, logp)[: len(logp) // 2].argmin()]]
+        distance = (np.abs(zeros - centre) / scale).max(axis=1, initial=0)
+        nearest = np.argsort(distance)[: 2 if target.is_opaque else 6]
+        return np.concatenate([lowest, zeros[nearest[distance[nearest] < NEAR]]])
+
+    def _compare(self, x: Array, ours: float, floor: float) -> None:
+        target = self._target
+        if target.fault:
+            return
+        with suppress(Exception):  # Whatever cannot run as written is left to PyMC.
+            # Nudged, so that the user's code is called at no point twice.
+            nudged = x * (1 + 100 * target.space.resolution * target.is_opaque)
+            written, is_doubtful = self.as_written(target.space.split(nudged[None]))
+            if self._agree(ours, written) and (np.isfinite(ours) or not is_doubtful):
+                return
+        try:
+            # Twice, because code of the user's that disagrees with itself is no witness.
+            theirs, again = target.in_pymc.log_density(np.array([x, x]))
+        except LikelihoodError:
+            return
+        matters = np.fmax(ours, theirs) > floor
+        if matters and self._agree(theirs, again) and not self._agree(ours, theirs):
+            target.fall_back(
+                f"The batched log density is {ours:.6g} where PyMC's is {theirs:.6g}, at "
+                f"{target.space.describe(x)}."
+            )
+
+    def _agree(self, a: float, b: float) -> bool:
+        if not (np.isfinite(a) and np.isfinite(b)):
+            return not (np.isfinite(a) or np.isfinite(b))
+        return abs(a - b) <= TOLERANCE + max(1e-9, 30 * self._target.space.resolution) * abs(a)
+
+    def literal(self, values: list[Array]) -> Literal:
+        """Return an evaluator of the model's own graphs at the first row of values."""
+        target = self._target
+        point = {v: value[0, ...] for v, value in zip(target.variables, values, strict=True)}
+        point |= dict(zip(target.others, target.context, strict=True))
+        return Literal(point, target.model.check_bounds, self._scans)
+
+    def as_written(self, values: list[Array]) -> tuple[float, bool]:
+        """Return the log density at one row, and whether rounding may be why it is not finite."""
+        target, literal, logp = self._target, self.literal(values), 0.0
+        stages = target.staged_factors()
+        for stage in stages:
+            target.evaluations += stage is stages[-1]
+            for term in (target.written[factor] for factor in stage):
+                logp += np.sum(literal(term), dtype=float)
+                if not np.isfinite(logp):
+                    return logp, term in literal.doubtful
+        self._work += literal.work
+        return logp, False
