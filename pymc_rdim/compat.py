@@ -11,7 +11,7 @@ try:
 except ImportError:
     from pytensor.tensor.nlinalg import SLogDet
 
-__all__ = ["SLogDet", "index_of", "is_lazy", "stored_value", "types_follow_values"]
+__all__ = ["SLogDet", "index_of", "is_lazy", "scan_copy", "stored_value", "types_follow_values"]
 
 
 def is_lazy(op: Any) -> bool:
@@ -24,6 +24,14 @@ def index_of(op: Any, entries: Sequence[Any]) -> tuple[Any, ...]:
     # Before PyTensor 3, advanced indexing lists no positions: its inputs are the whole index.
     layout = getattr(op, "idx_list", ())
     return tuple(indices_from_subtensor(entries, layout) if layout else entries)
+
+
+def scan_copy(op: Any, mode: Any = None) -> Any:
+    """Return a ``Scan`` to run in place of the user's, which PyTensor 2 would rewrite."""
+    is_frozen = hasattr(op, "clone_with_inner_graph")
+    copy = op.clone_with_inner_graph(op.fgraph) if is_frozen else op.clone()
+    copy._fn, copy.mode = None, mode or op.mode
+    return copy
 
 
 def types_follow_values(op: Any) -> bool:

@@ -19,7 +19,7 @@ from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pymc_rdim.backend.blockwise import core_node
 from pymc_rdim.backend.graph import is_opaque, is_soft_check
 from pymc_rdim.backend.operations import performer
-from pymc_rdim.compat import is_lazy
+from pymc_rdim.compat import is_lazy, scan_copy
 from pymc_rdim.numerics import Array
 
 
@@ -115,8 +115,7 @@ class Literal:
             self.work += 100_000 * int(inputs[0])
             with pytensor.config.change_flags(cxx=""):
                 if op not in self._scans:
-                    mode = pytensor.compile.Mode("vm", None)
-                    copy = Scan(op.inner_inputs, op.inner_outputs, op.info, mode=mode)
+                    copy = scan_copy(op, pytensor.compile.Mode("vm", None))
                     self._scans[op] = performer(copy.make_node(*(v.type() for v in node.inputs)))
                 return self._scans[op](*inputs)
         if isinstance(op, Elemwise) and (dtype := node.outputs[0].dtype).startswith("float"):

@@ -16,6 +16,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
 
+from pymc_rdim.compat import scan_copy
 from pymc_rdim.numerics import Array
 
 Operation = Callable[..., Sequence[Any]]
@@ -77,8 +78,7 @@ def array_function(op: Any) -> Callable[..., Any] | None:
 
 def performer(node: Apply) -> Operation:
     """Run a node through its Op's own Python implementation."""
-    # Before PyTensor 3, running a scan rewrites its inner graph, which is the user's too.
-    op = node.op.clone() if isinstance(node.op, Scan) else node.op
+    op = scan_copy(node.op) if isinstance(node.op, Scan) else node.op
 
     def perform(*values: Any) -> list[Any]:
         storage: list[list[Any]] = [[None] for _ in node.outputs]

@@ -116,6 +116,10 @@ def compare_with_pymc(model, spreads=(0.5, 2.0)):
     np.testing.assert_allclose(
         np.fmax(target.log_density(x), -np.inf), np.fmax(expected, -np.inf), rtol=1e-6, atol=5e-3
     )
+    assert target.fault is None
+    row = np.nanargmax(expected)
+    written, _ = target.witness.as_written(target.space.split(x[row : row + 1]))
+    assert written == pytest.approx(expected[row], rel=1e-6, abs=5e-3)
     return target
 
 
