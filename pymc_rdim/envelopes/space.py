@@ -68,6 +68,18 @@ class Space:
         """The relative precision of the coarsest floating-point variable."""
         return float(np.finfo("float32" if "float32" in self.dtypes else "float64").eps)
 
+    def holds(self, x: Array) -> Array:
+        """Say which rows are finite, and within each integer dtype's range.
+
+        Any other row must have zero density, as `split` would give it the value at the range's end.
+        """
+        inside = np.isfinite(x).all(axis=1)
+        for where, dtype in zip(self.slices, self.dtypes, strict=True):
+            if dtype[0] != "f":
+                (low, high), value = integer_range(dtype), np.rint(x[:, where])
+                inside &= ((low <= value) & (value <= high)).all(axis=1)
+        return inside
+
     def rounded(self, x: Array) -> Array:
         """Round to what single-precision variables can hold, so h and π see the same point."""
         if "float32" not in self.dtypes:
@@ -88,8 +100,7 @@ class Space:
             for where, shape, dtype in zip(self.slices, self.shapes, self.dtypes, strict=True):
                 value = x[:, where]
                 if dtype[0] != "f":
-                    kind = np.iinfo("int8" if dtype == "bool" else dtype)
-                    value = np.rint(value).clip(max(kind.min, -(2**53)), min(kind.max, 2**53))
+                    value = np.rint(value).clip(*integer_range(dtype))
                 values.append(value.astype(dtype).reshape(len(x), *shape))
         return values
 
@@ -114,6 +125,13 @@ class Space:
         """Write one flat vector out for a message."""
         pairs = zip(self.names, self.split(x[None]), strict=True)
         return describe({name: value[0] for name, value in pairs})
+
+
+def integer_range(dtype: str) -> tuple[int, int]:
+    """Return the least and greatest values of a discrete dtype that a float holds exactly."""
+    if dtype == "bool":
+        return 0, 1
+    return max(np.iinfo(dtype).min, -(2**53)), min(np.iinfo(dtype).max, 2**53)
 
 
 def describe(point: Mapping[str, Any]) -> str:

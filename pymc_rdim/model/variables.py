@@ -6,6 +6,7 @@ import pymc as pm
 from pytensor.graph.basic import Variable
 
 from pymc_rdim.errors import ModelError
+from pymc_rdim.model.laws import has_point_mass, law_of
 
 
 def value_variables(model: pm.Model, variables: Any) -> list[Variable]:
@@ -20,7 +21,18 @@ def value_variables(model: pm.Model, variables: Any) -> list[Variable]:
                 f"{variable!r} is not a free variable of the model. Pass the variables themselves, "
                 f"from among {[rv.name for rv in model.free_RVs]}."
             )
+        _refuse_point_mass(model, model.values_to_rvs[value])
         chosen.append(value)
     if not chosen:
         raise ModelError("There is nothing to sample: give the model a free variable.")
     return [value for value in model.value_vars if value in chosen]
+
+
+def _refuse_point_mass(model: pm.Model, rv: Variable) -> None:
+    if rv.dtype.startswith("float") and has_point_mass(law_of(model, rv)):
+        raise ModelError(
+            f"{rv.name!r} is continuous but has a point mass, as a Censored, Hurdle or DiracDelta "
+            "distribution does. No proposal lands on that point, so the draws would leave it out. "
+            "Sample a latent variable and clip it in a Deterministic, or multiply it by a "
+            "Bernoulli. If these are missing observations, leave them out of the data."
+        )

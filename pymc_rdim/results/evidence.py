@@ -16,6 +16,8 @@ from pymc_rdim.results.problems import rejection_problems
 MIN_DRAWS = 100
 MAX_MCSE = 0.1
 MAX_SHARE_OF_VARIANCE = 0.5
+VARYING_PREFIX = "rdim_varying_constant_"
+UNKNOWN_PREFIX = "rdim_unknown_constant_"
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ class Evidence:
 def log_marginal_likelihood(idata: Any) -> Evidence:
     """Estimate log p(data) from the trials behind a run's draws, with no further likelihood calls.
 
-    The prior is normalised first. A ``Potential`` counts as part of the likelihood.
+    The prior is normalised first. A ``Potential``, or a ``logp`` written for an observed
+    ``CustomDist``, counts as part of the likelihood, with whatever constant it has.
 
     Parameters
     ----------
@@ -71,11 +74,11 @@ def log_marginal_likelihood(idata: Any) -> Evidence:
             "The step sampled only some of the model's variables, so its trials say nothing of the "
             "marginal likelihood. Give it all of them: pm.sample(step=RejectionIndependenceMH())."
         )
-    stats, prefix = whole[0], statistics.IMPROPER_PREFIX
-    if improper := [name.removeprefix(prefix) for name in stats if name.startswith(prefix)]:
+    stats = whole[0]
+    if improper := _named(stats, statistics.IMPROPER_PREFIX):
         raise ValueError(
-            f"The prior of {', '.join(map(repr, improper))} is improper, so the model has no "
-            "marginal likelihood. Give it a proper prior."
+            f"The prior of {improper} is improper, so the model has no marginal likelihood. "
+            "Give it a proper prior."
         )
     sums, trials = stats["rdim_log_ratio_sum"].ravel(), stats["rdim_n_trials"].ravel()
     sums, trials = sums[trials > 0], trials[trials > 0]
@@ -89,15 +92,35 @@ def log_marginal_likelihood(idata: Any) -> Evidence:
     )
     if np.isnan(log_prior_mass):
         log_prior_mass = prior_mcse = 0.0
-        reasons.append(
-            "The prior is not normalised, and its constant could not be estimated; the estimate "
-            "leaves it out. Use priors with their default transforms."
-        )
+        reasons += _constant_reasons(stats)
     # Mass that the audit found unreached is mass that the trials may have missed.
     mcse = float(
         np.sqrt(mcse**2 + prior_mcse**2 + np.nan_to_num(stats["rdim_unreached_mass"].max()) ** 2)
     )
     return Evidence(float(estimate - log_prior_mass), mcse, reasons)
+
+
+def _named(stats: statistics.Statistics, prefix: str) -> str:
+    return ", ".join(repr(name.removeprefix(prefix)) for name in stats if name.startswith(prefix))
+
+
+def _constant_reasons(stats: statistics.Statistics) -> list[str]:
+    reasons = []
+    if varying := _named(stats, VARYING_PREFIX):
+        reasons.append(
+            f"The density of {varying} lacks a normalising constant that depends on other "
+            "variables, so it cannot be divided out. Put the constant in the logp, or fix the "
+            "parameter: for ICAR, use sigma=1 and multiply the variable by the scale."
+        )
+    # Runs saved by version 0.1 name no variable.
+    if (unknown := _named(stats, UNKNOWN_PREFIX)) or not varying:
+        reasons.append(
+            f"The density of {unknown or 'the prior'} is not known to be normalised, and its "
+            "constant could not be found; the estimate leaves it out. Use PyMC's distributions "
+            "with their default transforms, a proper init_dist and no total_size. To vouch for a "
+            "likelihood yourself, write it as a Potential."
+        )
+    return reasons
 
 
 def _noise_reasons(sums: Array, trials: Array, estimate: float, mcse: float) -> list[str]:

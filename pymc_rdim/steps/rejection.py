@@ -15,16 +15,23 @@ from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.fitting.block_adaptation import unadapted
 from pymc_rdim.fitting.constant import UNREACHED
 from pymc_rdim.fitting.envelope import reveals_mass
+from pymc_rdim.model.constants import Gap
 from pymc_rdim.model.fitted import Fitted, checked_log_c, fit_target, numerics
 from pymc_rdim.model.prior_mass import PriorMass, prior_mass
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
+from pymc_rdim.results.evidence import UNKNOWN_PREFIX, VARYING_PREFIX
 from pymc_rdim.results.problems import fit_problems, rejection_problems
 from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
 
 _log = logging.getLogger("pymc.rdim")
 
 BLOCK_TUNE = 600
+_GAP_PREFIXES = {
+    Gap.IMPROPER: statistics.IMPROPER_PREFIX,
+    Gap.VARYING: VARYING_PREFIX,
+    Gap.UNKNOWN: UNKNOWN_PREFIX,
+}
 
 
 def run_statistics(fitted: Fitted, mass: PriorMass) -> Stats:
@@ -39,7 +46,7 @@ def run_statistics(fitted: Fitted, mass: PriorMass) -> Stats:
         "rdim_log_prior_mass": mass.log_mass,
         "rdim_constants_mcse": float(np.hypot(mass.mcse, report.normaliser_mcse)),
         "rdim_whole_model": target.is_whole,
-    } | {statistics.IMPROPER_PREFIX + name.replace("/", "_"): True for name in mass.improper}
+    } | {_GAP_PREFIXES[gap] + name.replace("/", "_"): True for name, gap in mass.gaps.items()}
 
 
 def mass_of_prior(fitted: Fitted) -> PriorMass:
@@ -47,7 +54,7 @@ def mass_of_prior(fitted: Fitted) -> PriorMass:
     if not fitted.target.is_whole:
         return PriorMass(np.nan, np.nan)
     with numerics(fitted.target):
-        return prior_mass(fitted.target)
+        return prior_mass(fitted.target, fitted.envelope.density)
 
 
 class RejectionIndependenceMH(Step):

@@ -1,0 +1,155 @@
+"""What a variable's distribution is made of, read from the graph that draws it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pymc.distributions.transforms import _default_transform
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.traversal import ancestors, graph_inputs, toposort, walk
+from pytensor.scan.op import Scan
+from pytensor.tensor.random.op import RNGConsumerOp
+
+from pymc_rdim.backend.graph import lower_dims, prepare
+from pymc_rdim.numerics import Array
+
+_PACKAGES = ("pymc", "pytensor", "pymc_extras")
+_ROUNDING = {"RoundHalfToEven", "RoundHalfAwayFromZero", "Floor", "Ceil", "Trunc", "Sign"}
+
+
+def parents(model: pm.Model, rv: Variable) -> list[Variable]:
+    """Return the model's variables that a variable's parameters are computed from."""
+    named = model.rvs_to_values
+    return [v for v in ancestors(rv.owner.inputs, blockers=named) if v in named]
+
+
+def law_of(model: pm.Model, rv: Variable) -> Variable:
+    """Return a variable's draw given its parents, so that all that is random in it is its own."""
+    free = set(model.free_RVs)
+    given = {v: v.type() if v in free else model.rvs_to_values[v] for v in parents(model, rv)}
+    (law,) = _substituted([rv], given)
+    # Lowering would replace a logp of the user's with the one that PyMC derives.
+    if hasattr(law.type, "dims") and not any(map(has_own_logp, nested(law))):
+        (law,) = lower_dims([law])
+    return law
+
+
+def _substituted(outputs: Sequence[Variable], given: Mapping[Variable, Variable]) -> list[Variable]:
+    new = dict(given)
+    for node in toposort(outputs, blockers=given):
+        copy = Apply(node.op, [new.get(v, v) for v in node.inputs], [v.type() for v in node.outputs])
+        new = dict(zip(node.outputs, copy.outputs, strict=True)) | new
+    return [new.get(v, v) for v in outputs]
+
+
+def kind(law: Variable) -> str:
+    """Return the class name of the Op that makes a value, or "" for a third party's."""
+    op = law.owner.op
+    op = getattr(op, "scalar_op", getattr(op, "core_op", op))
+    is_known = type(op).__module__.split(".")[0] in _PACKAGES and not _is_custom(op)
+    return type(op).__name__ if is_known else ""
+
+
+def _is_custom(op: Any) -> bool:
+    bases = {base.__name__ for base in type(op).__bases__}
+    return bool(bases & {"CustomDistRV", "CustomSymbolicDistRV", "DimSymbolicRandomVariable"})
+
+
+def is_derived(law: Variable) -> bool:
+    """Say whether PyMC derives the density from the graph inside, as for ``CustomDist(dist=)``."""
+    return getattr(law.owner.op, "inline_logprob", False)
+
+
+def has_own_logp(law: Variable) -> bool:
+    """Say whether this is a ``CustomDist`` whose ``logp`` the user wrote."""
+    return _is_custom(law.owner.op) and not is_derived(law)
+
+
+def is_draw(value: Variable) -> bool:
+    """Say whether a value comes straight from a distribution."""
+    op = value.owner and value.owner.op
+    return isinstance(op, RNGConsumerOp) and (not isinstance(op, Scan))
+
+
+def _operands(value: Variable) -> list[Variable]:
+    """Return the inputs whose values, and not only their shapes, make a value."""
+    if value.owner is None or kind(value) in ("Shape", "Shape_i"):
+        return []
+    inputs = value.owner.inputs[kind(value) == "Second" :]
+    if isinstance(op := value.owner.op, Scan):
+        inner = op.get_oinp_iinp_iout_oout_mappings()["inner_out_from_outer_out"][value.index]
+        inputs = [*inputs, *(op.inner_outputs[i] for i in inner)]
+    return [v for v in inputs if hasattr(v.type, "dtype")]
+
+
+def is_random(value: Variable) -> bool:
+    """Say whether any draw goes into a value."""
+    return any(map(is_draw, walk([value], _operands)))
+
+
+def inside(law: Variable) -> Variable:
+    """Return the graph that a symbolic distribution wraps, on the same inputs."""
+    node = law.owner
+    given = dict(zip(node.op.inner_inputs, node.inputs, strict=True))
+    return _substituted([node.op.inner_outputs[law.index]], given)[0]
+
+
+def parts(law: Variable) -> list[Variable]:
+    """Return the random values that a law is directly made from, such as a mixture's components."""
+    node = law.owner
+    if kind(law) == "TruncatedRV":
+        return [node.op.base_rv_op.make_node(*node.inputs[:-2]).default_output()]
+    is_open = is_derived(law) or (has_own_logp(law) and hasattr(node.op, "inner_outputs"))
+    return list(filter(is_random, [inside(law)] if is_open else _operands(law)))
+
+
+def nested(law: Variable) -> Iterator[Variable]:
+    """Yield a law and its parts, to any depth."""
+    return walk([law], parts)
+
+
+def unwrapped(law: Variable) -> Variable:
+    """Look through what only relabels a draw: a ``CustomDist`` around it, or a transposition."""
+    is_label = kind(law) in ("DimShuffle", "Transpose", "SpecifyShape")
+    if (is_label or (is_derived(law) and not kind(law))) and (found := parts(law)):
+        return unwrapped(found[0])
+    return law
+
+
+def default_transform(law: Variable) -> Any:
+    """Return the transform that PyMC gives a draw, which maps the real line onto its support."""
+    return _default_transform(law.owner.op, law)
+
+
+def fixed_value(value: Variable) -> Array | None:
+    """Evaluate part of a law, or return None if it depends on a free variable."""
+    if not all(isinstance(v, Constant | SharedVariable) for v in graph_inputs([value])):
+        return None
+    (value,) = prepare([value], {})
+    return value.data if isinstance(value, Constant) else None
+
+
+def has_point_mass(law: Variable) -> bool:
+    """Say whether some single value has positive probability."""
+    if not law.dtype.startswith("float") or not is_random(law):
+        return True
+    name, inputs = kind(law), law.owner.inputs
+    if name in _ROUNDING or name in ("DiracDeltaRV", "_HurdleRV"):
+        return True
+    if name in ("Clip", "Maximum", "Minimum", "ScalarMaximum", "ScalarMinimum"):
+        return any(has_point_mass(v) and not _is_infinite(v) for v in inputs)
+    if name in ("Switch", "IfElse", "Join", "Concat", "MakeVector"):
+        # The condition or the axis is not among the values.
+        is_value = name in ("MakeVector", "Concat") or hasattr(law.owner.op, "axis")
+        return any(map(has_point_mass, inputs[not is_value :]))
+    found = parts(law)
+    if continuous := [v for v in found if v.dtype.startswith("float")]:
+        return any(map(has_point_mass, continuous))
+    return bool(found)
+
+
+def _is_infinite(bound: Variable) -> bool:
+    value = fixed_value(bound)
+    return value is not None and bool(np.isinf(value).all())
