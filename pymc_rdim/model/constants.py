@@ -29,6 +29,7 @@ class Gap(IntEnum):
 
 
 def _names(text: str, suffix: str = "") -> frozenset[str]:
+    # By name, because versions of PyMC define different ones, in different places.
     return frozenset(name + suffix for name in text.split())
 
 
@@ -37,7 +38,7 @@ NORMALISED = _names(
     Dirichlet DirichletMultinomial DiscreteUniform DiscreteWeibull ExGaussian Exponential GARCH11
     Gamma Geometric Gumbel HalfCauchy HalfNormal HalfStudentT HyperGeometric Interpolated InvGamma
     KroneckerNormal Kumaraswamy Laplace LogNormal Logistic MatrixNormal Moyal Multinomial MvNormal
-    MvStudentT NegBinomial Normal Pareto Poisson PrecisionMvNormal PyMCBeta Rice SkewNormal
+    MvStudentT NegBinomial Normal Pareto Poisson PrecisionMvNormal Rice SkewNormal
     SkewStudentT StickBreakingWeights StudentT Triangular TruncatedNormal Uniform VonMises Wald
     WeibullBeta Wishart ZeroSumNormal""",
     "RV",
@@ -50,7 +51,7 @@ COMPOSED = _names(
     Abs Add ArcSinh Ceil Clip Erf Exp Expm1 Floor GE GT Identity LE LT Mul Neg Reciprocal
     RoundHalfToEven Sigmoid Sinh Softplus Sqr Sub Switch Tanh TrueDiv
     CheckAndRaise CheckParameterValue CumOp DimShuffle IfElse IncSubtensor Join MakeVector Max Scan
-    SpecifyShape Subtensor"""
+    SpecifyShape Subtensor TensorFromXTensor Transpose XTensorFromTensor"""
 )
 OF_POSITIVE = _names("Log Log1p Pow Sqrt")
 # These lie on a surface, and are densities there only under their default transforms.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 from pymc.distributions.transforms import _default_transform
+from pymc.logprob.abstract import MeasurableOp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, graph_inputs, toposort, walk
@@ -39,8 +40,10 @@ def law_of(model: pm.Model, rv: Variable) -> Variable:
 def _substituted(outputs: Sequence[Variable], given: Mapping[Variable, Variable]) -> list[Variable]:
     new = dict(given)
     for node in toposort(outputs, blockers=given):
-        copy = Apply(node.op, [new.get(v, v) for v in node.inputs], [v.type() for v in node.outputs])
-        new = dict(zip(node.outputs, copy.outputs, strict=True)) | new
+        inputs = [new.get(v, v) for v in node.inputs]
+        copy = Apply(node.op, inputs, [v.type() for v in node.outputs])
+        for old, output in zip(node.outputs, copy.outputs, strict=True):
+            new.setdefault(old, output)
     return [new.get(v, v) for v in outputs]
 
 
@@ -69,8 +72,7 @@ def has_own_logp(law: Variable) -> bool:
 
 def is_draw(value: Variable) -> bool:
     """Say whether a value comes straight from a distribution."""
-    op = value.owner and value.owner.op
-    return isinstance(op, RNGConsumerOp) and (not isinstance(op, Scan))
+    return value.owner is not None and isinstance(value.owner.op, MeasurableOp | RNGConsumerOp)
 
 
 def _operands(value: Variable) -> list[Variable]:

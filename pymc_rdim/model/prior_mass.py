@@ -81,23 +81,23 @@ def known_constant(model: pm.Model, rv: Variable, point: Point) -> float | Gap:
         if any(total is not None and total != n for total, n in sizes):
             return Gap.UNKNOWN
     elif kind(law) == "PartialObservedRV":
-        # The two parts share one density, whose constant goes with the imputed one.
-        if not is_free:
-            return 0.0
         bare, mask = law.owner.inputs
-        if laws.has_own_logp(bare) and bare.owner.op.ndim_supp:
-            return 0.0
-        whole = np.shape(fixed_value(mask))
+        # PyMC gives a multivariate density whole to the observed part.
+        if bare.owner.op.ndim_supp:
+            if is_free:
+                return 0.0
+            shape = np.shape(fixed_value(mask))
     constant = log_constant(bare)
     if isinstance(constant, Gap):
         return Gap.UNKNOWN if constant is Gap.IMPROPER and not is_free else constant
     if constant:
-        batch = whole if kind(law) == "PartialObservedRV" else shape
-        constant *= prod(batch[: bare.ndim - bare.owner.op.ndim_supp])
+        constant *= prod(shape[: bare.ndim - bare.owner.op.ndim_supp])
+    is_constrained = any(kind(part) in CONSTRAINED for part in laws.nested(law))
     if not is_free:
-        return Gap.UNKNOWN if steps else constant
-    if any(kind(part) in CONSTRAINED for part in laws.nested(law)):
-        is_on_surface = len(steps) == 1 and is_default(steps[0], laws.unwrapped(law))
+        is_cut = is_constrained and kind(law) == "PartialObservedRV"
+        return Gap.UNKNOWN if steps or is_cut else constant
+    if is_constrained:
+        is_on_surface = len(steps) == 1 and is_default(steps[0], bare)
         return constant if is_on_surface else Gap.UNKNOWN
     is_real = rv.dtype.startswith("float")
     reach = log_reach(law, shape, steps) if is_real or steps else log_in_dtype(bare, shape)

@@ -1,6 +1,7 @@
 """The probability of the values that a variable's transform, or its dtype, lets it take."""
 
 from collections.abc import Sequence
+from copy import copy
 from math import lgamma, prod
 from typing import Any
 
@@ -10,6 +11,7 @@ import pytensor.tensor as pt
 from pymc.distributions.transforms import Interval, LogExpM1, Ordered
 from pymc.logprob.transforms import IntervalTransform, LogOddsTransform, LogTransform
 from pytensor.graph.basic import Variable
+from pytensor.tensor.random.op import RandomVariable
 
 from pymc_rdim.envelopes.space import integer_range
 from pymc_rdim.model import laws
@@ -17,7 +19,7 @@ from pymc_rdim.model.laws import fixed_value
 from pymc_rdim.numerics import Array
 
 _MONOTONE = (Interval, IntervalTransform, LogExpM1, LogOddsTransform, LogTransform)
-_FAR = 1e100  # Stands for infinity, where many distribution functions give NaN.
+_FAR = 1e30  # Stands for infinity, where many distribution functions give NaN.
 CELLS = 2000  # The quadrature has about this many cells for each distribution.
 MAX_GRID = 2e6
 TOLERANCE = 1e-4
@@ -70,7 +72,7 @@ def log_reach(law: Variable, shape: tuple[int, ...], steps: Sequence[Any]) -> fl
         x = pt.as_tensor(grid.reshape(-1, *[1] * len(shape)))
         for step in reversed(steps):
             x = step.backward(x, *law.owner.inputs)
-        return _cdf(bare, x.clip(-_FAR, _FAR), (len(grid), *shape))
+        return _cdf(bare, x.clip(-_FAR, _FAR).astype(bare.dtype), (len(grid), *shape))
 
     if not order:
         return _log_between(cdf(np.array([-_FAR, _FAR])))
@@ -95,14 +97,19 @@ def log_reach(law: Variable, shape: tuple[int, ...], steps: Sequence[Any]) -> fl
 def log_in_dtype(law: Variable, shape: tuple[int, ...]) -> float | None:
     """Return the log probability that a discrete variable fits its dtype, or None as above."""
     low, high = integer_range(law.dtype)
-    if -low > 2**30 or laws.kind(law) in ("BernoulliRV", "GE", "GT", "LE", "LT"):
+    if -low > 2**30 or laws.kind(law) in ("BernoulliRV", "DiracDeltaRV"):
         return 0.0
     if laws.kind(law) == "CategoricalRV":
         categories = law.owner.inputs[-1].type.shape[-1]
         if categories is not None and categories <= high + 1:
             return 0.0
-    ends = np.array([low - 1.0, high]).reshape(-1, *[1] * len(shape))
-    wide = law.owner.op(*law.owner.inputs[2:], dtype="int64") if hasattr(law.owner.op, "dtype") else law
+    if not isinstance(law.owner.op, RandomVariable):
+        return None
+    # PyMC casts the argument of a distribution function to the variable's dtype.
+    op = copy(law.owner.op)
+    op.dtype = "int64"
+    wide = op.make_node(*law.owner.inputs).default_output()
+    ends = np.array([low - 1, high]).reshape(-1, *[1] * len(shape))
     return _log_between(_cdf(wide, pt.as_tensor(ends), (2, *shape)))
 
 
@@ -136,12 +143,13 @@ def _log_ordered(cdfs: Array) -> float:
 
 
 def _is_exchangeable(law: Variable) -> bool:
-    op = law.owner.op
-    if getattr(op, "ndim_supp", None) != 0 or not hasattr(op, "dist_params"):
+    node, parts = law.owner, laws.parts(law)
+    if laws.kind(law) == "TruncatedRV":
+        return _is_exchangeable(parts[0]) and all(map(_is_shared_by_last_axis, node.inputs[-2:]))
+    is_plain = laws.kind(law) and (not parts or laws.is_derived(law))
+    if not is_plain or getattr(node.op, "ndim_supp", None) != 0:
         return False
-    inputs = law.owner.inputs if laws.kind(law) == "TruncatedRV" else op.dist_params(law.owner)
-    size = law.owner.inputs[1]
-    return all(_is_shared_by_last_axis(v) for v in inputs if hasattr(v, "dtype") and v is not size)
+    return all(map(_is_shared_by_last_axis, node.op.dist_params(node)))
 
 
 def _is_shared_by_last_axis(parameter: Variable) -> bool:

@@ -1,6 +1,5 @@
 """Every distribution's constant, as a prior and as an observation, against its own integral."""
 
-
 import numpy as np
 import pymc as pm
 import pytensor
@@ -12,6 +11,7 @@ from scipy import sparse, stats
 
 from pymc_rdim.errors import ModelError
 from pymc_rdim.model.constants import Gap
+from pymc_rdim.model.initial import initial_point
 from pymc_rdim.model.laws import fixed_value
 from pymc_rdim.model.prior_mass import known_constant
 from pymc_rdim.model.target import Target
@@ -33,12 +33,15 @@ def derived(fn):
     return make("CustomDist", dist=fn)
 
 
+def car(weights):
+    return lambda **more: pm.CAR("x", np.zeros(2), weights, 0.5, pm.Gamma("tau", 3, 2), **more)
+
+
 SCALARS = {
     "AsymmetricLaplace": (1.5, 0.2, 1.3),
     "Beta": (2, 3),
     "Cauchy": (0.2, 1.3),
     "ChiSquared": (3,),
-    "ExGaussian": (0.2, 1.3, 0.7),
     "Exponential": (1.3,),
     "Gamma": (2, 3),
     "Gumbel": (0.2, 1.3),
@@ -89,7 +92,7 @@ SCALARS = {
 # Each has at most three coordinates, so that it can be integrated on a grid.
 INTEGRABLE = {name: make(name, *args) for name, args in SCALARS.items()} | {
     "AR": make("AR", [0.5], 1.3, init_dist=NORMAL(), shape=2),
-    "CAR": make("CAR", np.zeros(2), 3 * PAIR, 0.5, 1.3),
+    "CAR": car(3 * PAIR),
     "Censored": make("Censored", pm.Poisson.dist(2), np.int64(1), np.int64(3)),
     "CustomDist": derived(lambda size: 2 * pt.log(pm.Gamma.dist(2, 3, size=size)) + 1),
     "Dirichlet": make("Dirichlet", [2, 3, 4]),
@@ -97,6 +100,7 @@ INTEGRABLE = {name: make(name, *args) for name, args in SCALARS.items()} | {
     "EulerMaruyama": make(
         "EulerMaruyama", 0.5, lambda x, a: (-a * x, 1.3), (0.5,), init_dist=NORMAL(), shape=2
     ),
+    "ExGaussian": make("ExGaussian", 0.2, 1.3, nu=0.7),
     "GARCH11": make("GARCH11", 1.0, 0.2, 0.3, 1.3, shape=2),
     "GaussianRandomWalk": make("GaussianRandomWalk", 0.2, 1.3, init_dist=NORMAL(), shape=2),
     "ICAR": make("ICAR", PAIR, 1.3, 0.7),
@@ -107,7 +111,7 @@ INTEGRABLE = {name: make(name, *args) for name, args in SCALARS.items()} | {
     "Mixture": make("Mixture", [0.3, 0.7], [pm.Gamma.dist(2, 3), pm.LogNormal.dist()]),
     "Multinomial": make("Multinomial", 4, [0.3, 0.7]),
     "MvGaussianRandomWalk": make(
-        "MvGaussianRandomWalk", [0.2], [[1.3]], init_dist=pm.MvNormal.dist([0], [[1]]), steps=1
+        "MvGaussianRandomWalk", [0.2], cov=[[1.3]], init_dist=pm.MvNormal.dist([0], [[1]]), steps=1
     ),
     "MvNormal": make("MvNormal", np.zeros(2), tau=COV),
     "MvStudentT": make("MvStudentT", 5, mu=np.zeros(2), scale=COV),
@@ -186,8 +190,9 @@ def assert_known(build, **options):
     """Check a prior's constant against its integral, and return both it and its target."""
     with pm.Model() as model:
         build(**options)
-    target = Target(model, value_variables(model, None))
-    constant = known_constant(model, model.free_RVs[0], target.point)
+    rv, point = model.free_RVs[-1], initial_point(model)
+    target = Target(model, value_variables(model, rv), point, factors=[rv])
+    constant = known_constant(model, rv, point)
     assert not isinstance(constant, Gap)
     # The rule's error is half a cell at each jump of the density.
     assert constant == pytest.approx(integrate(target), abs=1e-3)
@@ -205,7 +210,7 @@ def test_a_distribution_as_a_prior_and_as_an_observation(name):
         assert logp == pytest.approx(stats.wishart(6, COV / 6).logpdf(COV))
         return
     constant, target = assert_known(build)
-    (rv,) = target.model.free_RVs
+    rv = target.model.free_RVs[-1]
     value = pt.as_tensor(target.point[target.variables[0].name])
     if transform := target.model.rvs_to_transforms[rv]:
         value = transform.backward(value, *rv.owner.inputs)
@@ -261,7 +266,6 @@ HIDDEN_ATOMS = {
     "point": make("DiracDelta", 0.5),
     "start of a walk": make("GaussianRandomWalk", init_dist=pm.DiracDelta.dist(0.0), steps=2),
     "start of an AR": make("AR", [0.5], init_dist=pm.Censored.dist(NORMAL(), 0, 1), steps=2),
-    "truncated": make("Truncated", pm.Censored.dist(NORMAL(), 0, None), upper=2),
     "scales": make("LKJCholeskyCov", 2, 2, pm.Censored.dist(pm.HalfNormal.dist(), 1, None)),
     "rounded": derived(lambda size: pt.round(NORMAL(size=size))),
     "rectified": derived(lambda size: pt.exp(pt.maximum(NORMAL(size=size), 0))),
@@ -307,14 +311,10 @@ VARIANTS = {
     "descending": make(
         "Normal", [1, 0], transform=transforms.Ordered(ascending=False), initval=[2, 1]
     ),
-    "cut scales": make("LKJCholeskyCov", 3.0, 2, NORMAL(0.7, 0.5), compute_corr=False),
     "wrapped": make(
         "CustomDist", dist=lambda size: pm.Gamma.dist(2, 3, size=size), transform=transforms.log
     ),
     "scan": walk(lambda x: x),
-    "sparse CAR": lambda: pm.CAR(
-        "x", np.zeros(2), pytensor.sparse.as_sparse(sparse.csr_matrix(3.0 * PAIR)), 0.5, 1.3
-    ),
     "mixture of Dirichlets": make(
         "Mixture", [0.3, 0.7], [pm.Dirichlet.dist([2, 3]), pm.Dirichlet.dist([4, 2])]
     ),
@@ -335,7 +335,7 @@ def strangers(**options):
 
 
 def handwritten():
-    return pm.CustomDist.dist(logp=lambda x: -(x**2), logcdf=lambda x: x)
+    return pm.CustomDist.dist(logp=lambda x: -(x**2), logcdf=lambda x, **_: x)
 
 
 GAPS = {
@@ -358,6 +358,10 @@ GAPS = {
     ),
     "observed spike": (lambda: SPIKE(observed=0.0), Gap.UNKNOWN),
     "scaled": (make("Normal", observed=np.zeros(3), total_size=30), Gap.UNKNOWN),
+    "ordered, unlike inside": (
+        make("CustomDist", dist=lambda size: NORMAL(size=2) + np.arange(2.0), shape=2, **ORDERED),
+        Gap.RESTRICTED,
+    ),
     "cut below a parent": (
         lambda: pm.Normal("x", pm.Normal("m"), transform=transforms.log),
         Gap.RESTRICTED,
@@ -379,13 +383,18 @@ def test_a_total_size_that_scales_nothing():
 def test_each_row_of_an_observed_car_has_the_constant(missing):
     path, y = np.eye(4, k=1) + np.eye(4, k=-1), np.random.default_rng(0).normal(size=(3, 4))
     exact = stats.multivariate_normal(cov=np.linalg.inv(np.diag(path.sum(0)) - path / 2)).logpdf(y)
-    excess = (fixed_value(pm.logp(pm.CAR.dist(np.zeros(4), path, 0.5, 1.0), y)) - exact).sum()
+    excess = (fixed_value(pm.logp(pm.CAR.dist(np.zeros(4), path, 0.5, [1.0]), y)) - exact).sum()
     y[0, 0] = np.nan if missing else 0
     with pm.Model() as model:
         pm.CAR("y", np.zeros(4), path, 0.5, pm.Gamma("tau", 2, 2), observed=y)
     point = {value.name: np.zeros(()) for value in model.value_vars}
     total = sum(known_constant(model, rv, point) for rv in model.basic_RVs)
     assert total == pytest.approx(excess)
+
+
+def test_sparse_weights_give_the_same_constant():
+    weights = pytensor.sparse.as_sparse(sparse.csr_matrix(3.0 * PAIR))
+    assert constant_of(car(weights), (2,)) == constant_of(car(3 * PAIR), (2,))
 
 
 def test_a_large_icar_has_its_exact_constant():

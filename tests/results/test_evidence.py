@@ -7,7 +7,16 @@ from scipy import stats
 
 from pymc_rdim import RejectionIndependenceMH, compare, fit_envelope, log_marginal_likelihood
 from pymc_rdim.results.statistics import pareto_k
-from tests.support import ALPHA, assert_evidence, drive, normal_model, run, scale_model
+from tests.support import (
+    ALPHA,
+    assert_evidence,
+    assert_mean,
+    drive,
+    normal_model,
+    run,
+    scale_model,
+    values,
+)
 
 
 def test_the_error_bar_is_calibrated():
@@ -42,6 +51,17 @@ def test_cores_files_and_slices(tmp_path):
         log_marginal_likelihood(idata.isel(draw=slice(0)))
 
 
+RING = np.roll(np.eye(5), 1, 0) + np.roll(np.eye(5), -1, 0)
+
+
+def normal(mean, size):
+    return pm.Normal.dist(mean, size=size)
+
+
+def kernel(x, mean):
+    return -0.5 * (x - mean) ** 2
+
+
 PRIORS = {
     "ordered": lambda: pm.Normal("x", shape=4, transform=transforms.ordered, initval=np.arange(4)),
     "ordered, positive": lambda: pm.Gamma(
@@ -66,6 +86,10 @@ PRIORS = {
         "x", n=2, eta=3, sd_dist=pm.Normal.dist(1)
     ),
     "handwritten": lambda: pm.CustomDist("x", logp=lambda x: 3 - x**2),
+    "handwritten, with a dist": lambda: pm.CustomDist("x", 0.0, dist=normal, logp=kernel),
+    "handwritten, with a parent": lambda: pm.CustomDist("x", pm.Normal("m"), logp=kernel),
+    "second log": lambda: pm.HalfNormal("x", 2, transform=transforms.log, initval=2),
+    "icar": lambda: pm.ICAR("x", RING, 0.5, 0.1),
     "truncated": lambda: pm.Truncated("x", pm.Normal.dist(), lower=1),
 }
 
@@ -81,6 +105,90 @@ def test_a_potential_counts_as_likelihood():
     with pm.Model():
         pm.Potential("tilt", 2 * pm.Normal("x"))
         assert_evidence(drive(), 2)
+
+
+WEIGHTS = np.array([2, 1])
+LIKELIHOODS = {
+    "as written": ({"logp": kernel}, -np.log(3) / 2),
+    "derived": ({"dist": normal}, -np.log(3) / 2 - np.log(2 * np.pi)),
+    "weighted": (
+        {"dist": normal, "logp": lambda y, m: WEIGHTS * pm.logp(pm.Normal.dist(m), y)},
+        -np.log(4) / 2 - 1.5 * np.log(2 * np.pi),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LIKELIHOODS)
+def test_an_observed_custom_dist_is_the_users_likelihood(name):
+    options, known = LIKELIHOODS[name]
+    with pm.Model():
+        pm.CustomDist("y", pm.Normal("m"), observed=np.zeros(2), **options)
+        assert_evidence(drive(), known)
+
+
+def test_an_observed_car_has_the_evidence_of_its_normal():
+    y = np.random.default_rng(0).normal(size=(2, 5))
+    taus = np.linspace(1e-3, 12, 400)
+    covariance = np.linalg.inv(2 * np.eye(5) - RING / 2)
+    joint = [stats.multivariate_normal(cov=covariance / tau).pdf(y).prod() for tau in taus]
+    with pm.Model():
+        pm.CAR("y", np.zeros(5), RING, 0.5, pm.Gamma("tau", 2, 2), observed=y)
+        assert_evidence(
+            drive(), np.log(np.trapezoid(joint * stats.gamma(2, 0, 0.5).pdf(taus), taus))
+        )
+
+
+DOUBTFUL = {
+    "scale without its constant": (
+        lambda s: pm.CustomDist("x", s, logp=lambda x, s: -0.5 * (x / s) ** 2),
+        "'x' lacks a normalising constant that depends",
+    ),
+    "icar": (lambda s: pm.ICAR("x", RING, s, 0.1), "'x' lacks a normalising constant that depends"),
+    "logp against dist": (
+        lambda s: pm.CustomDist("x", s, dist=normal, logp=kernel, observed=np.zeros(2)),
+        "'x' is not known to be normalised",
+    ),
+    "scaled": (
+        lambda s: pm.Normal("x", s, observed=np.ones(2), total_size=9),
+        "'x' is not known to be normalised",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DOUBTFUL)
+def test_a_constant_that_cannot_be_divided_out_is_named(name, tmp_path):
+    build, reason = DOUBTFUL[name]
+    with pm.Model():
+        build(pm.LogNormal("s", 0, 0.1))
+        idata = run(RejectionIndependenceMH(), 100, tune=0)
+    idata.to_netcdf(tmp_path / "run.nc")
+    (found,) = log_marginal_likelihood(az.from_netcdf(tmp_path / "run.nc")).reasons
+    assert reason in found
+
+
+def test_a_saved_run_that_names_no_variable_stays_unreliable():
+    idata = drive(normal_model()[0], 100)
+    idata.sample_stats["rdim_log_prior_mass"].values[:] = np.nan
+    (reason,) = log_marginal_likelihood(idata).reasons
+    assert "the prior is not known to be normalised" in reason
+
+
+NARROW = {
+    "uint8": (lambda: pm.Poisson("x", 2, dtype="uint8"), 2),
+    "bool": (lambda: pm.Bernoulli("x", 0.3, dtype="bool"), 0.3),
+    "cut": (lambda: pm.DiscreteUniform("x", 120, 135, dtype="int8"), 123.5),
+}
+
+
+@pytest.mark.xfail(reason="Target does not yet ask Space.holds", run=False)
+@pytest.mark.parametrize("name", NARROW)
+def test_values_outside_a_dtype_have_no_density(name):
+    build, mean = NARROW[name]
+    with pm.Model():
+        build()
+        idata = drive()
+    assert_mean(values(idata, "x"), mean)
+    assert_evidence(idata, 0)
 
 
 def test_an_improper_prior_is_named():
