@@ -14,7 +14,6 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.random.op import RNGConsumerOp
 
 from pymc_rdim.backend.graph import lower_dims, prepare
-from pymc_rdim.numerics import Array
 
 _PACKAGES = ("pymc", "pytensor", "pymc_extras")
 _ROUNDING = {"RoundHalfToEven", "RoundHalfAwayFromZero", "Floor", "Ceil", "Trunc", "Sign"}
@@ -125,8 +124,8 @@ def default_transform(law: Variable) -> Any:
     return _default_transform(law.owner.op, law)
 
 
-def fixed_value(value: Variable) -> Array | None:
-    """Evaluate part of a law, or return None if it depends on a free variable."""
+def fixed_value(value: Variable) -> Any:
+    """Evaluate part of a law to an array, or return None if it depends on a free variable."""
     if not all(isinstance(v, Constant | SharedVariable) for v in graph_inputs([value])):
         return None
     (value,) = prepare([value], {})
