@@ -81,7 +81,7 @@ def log_constant(law: Variable) -> float | Gap:
 
 def worst(constants: list[float | Gap]) -> float | Gap:
     """Return zero if all of a law's parts are normalised, or else the gravest reason why not."""
-    gaps = [c if isinstance(c, Gap) else Gap.UNKNOWN for c in constants if abs(c) > 1e-9]
+    gaps = [c if isinstance(c, Gap) else Gap.UNKNOWN for c in constants if abs(c) > 1e-5]
     return max(gaps) if gaps else 0.0
 
 

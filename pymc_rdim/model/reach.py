@@ -78,7 +78,7 @@ def log_reach(law: Variable, shape: tuple[int, ...], steps: Sequence[Any]) -> fl
         return _log_between(cdf(np.array([-_FAR, _FAR])))
     distances = np.r_[10.0 ** np.arange(-12, 12, 0.25), _FAR]
     grid = np.r_[[] if order.positive else -distances[::-1], 0.0, distances]
-    for _ in range(3):
+    for _ in range(6):
         if len(grid) * prod(shape) > MAX_GRID or (values := cdf(grid)) is None:
             return None
         masses = np.abs(np.diff(values, axis=0))

@@ -413,6 +413,13 @@ def test_many_unlike_ordered_values():
     assert constant_of(build, rates.shape) == pytest.approx(exact, abs=1e-4)
 
 
+@pytest.mark.parametrize("means", [(3.0, 10.0), (1001.0, 1000.0)])
+def test_ordered_values_far_from_zero(means):
+    build = make("Normal", np.array(means), transform=transforms.ordered)
+    exact = stats.norm.logcdf((means[1] - means[0]) / 2**0.5)
+    assert constant_of(build, (2,)) == pytest.approx(exact, abs=1e-4)
+
+
 def test_a_narrow_dtype_cuts_the_prior():
     assert constant_of(make("Poisson", 250, dtype="uint8")) == pytest.approx(
         stats.poisson(250).logcdf(255)
