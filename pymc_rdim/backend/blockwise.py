@@ -15,7 +15,7 @@ from pymc_rdim.backend.operations import Operation, performer
 from pymc_rdim.compat import index_of
 from pymc_rdim.numerics import Array
 
-LONG_ROW = 4000  # Elements past which transposing a batch costs more than a loop over it.
+LONG_ROW = 4000  # Elements in a row past which a loop over the rows costs next to nothing.
 
 
 def core_node(node: Apply) -> Apply:
@@ -91,6 +91,10 @@ def _substitute(a: Array, b: Array, lower: bool, unit: bool = False) -> Array:
         columns = b.swapaxes(0, 1).reshape(size, -1)
         solved = scipy.linalg.solve_triangular(a[0], columns, **options)
         return solved.reshape(size, rows, -1).swapaxes(0, 1)
+    if size > rows or size**2 * b.shape[2] > LONG_ROW:
+        trsm = scipy.linalg.get_blas_funcs("trsm", (a, b))
+        pairs = zip(a, np.broadcast_to(b, (rows, *b.shape[1:])), strict=True)
+        return np.array([trsm(1.0, m, right, lower=lower, diag=unit) for m, right in pairs])
     x = np.array(np.broadcast_to(b, (rows, *b.shape[1:])), dtype=np.result_type(a, b))
     for i in range(size) if lower else reversed(range(size)):
         known = slice(0, i) if lower else slice(i + 1, size)

@@ -36,6 +36,13 @@ def _log1mexp(x: Array) -> Array:
     return np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
 
 
+def _power(exponent: Any, x: Array, _: Array) -> Array:
+    # Precisions and their gradients use these. NumPy has fast paths for ±1, 2 and ½ alone.
+    if exponent in (-2, -3) and x.dtype.kind == "f":
+        return 1 / (x * x if exponent == -2 else x * x * x)
+    return x if exponent == 1 else x**exponent
+
+
 def _switch(condition: Array, if_true: Array, if_false: Array) -> Array:
     # Most switches in a log density guard a rare case, and counting is faster than choosing.
     count = np.count_nonzero(condition)
@@ -103,8 +110,7 @@ def elementwise(node: Apply) -> Operation:
     ]
     exponent = node.inputs[-1]
     if isinstance(op, ps.Pow) and isinstance(exponent, Constant) and exponent.data.size == 1:
-        power = exponent.data.item()
-        function = lambda x, _: x**power  # noqa: E731 - a scalar exponent takes NumPy's fast paths
+        function = partial(_power, exponent.data.item())
     if isinstance(function, np.ufunc):
         arity, function = function.nin, _along_long_axis(function, node.outputs[0].type.shape)
         if len(node.inputs) != arity:

@@ -43,8 +43,8 @@ class Recorded:
         computed = {name: graphs[name] for name in (*self.wanted, *self.free)}
         self._target, self._names = target, list(computed)
         self._graphs = lower_dims(list(computed.values()))
-        self._checks = 1 if calls_user_code(self._graphs) else 3
-        self._has_checked_nan = False
+        self._is_opaque = calls_user_code(self._graphs)
+        self._has_checked = self._has_checked_nan = False
         self._program: Evaluable
         try:
             self._program = target.program(target.prepare(self._graphs))
@@ -83,16 +83,16 @@ class Recorded:
         return dict(zip(self._names, results, strict=True))
 
     def _rows_to_check(self, results: list[Array]) -> list[int]:
-        """Return the run's first few rows, and its first that is not finite."""
-        count = len(results[0])
-        rows = list(range(min(self._checks, count)))
-        self._checks -= len(rows)
-        if not self._has_checked_nan:
-            finite = np.all(
-                [np.isfinite(v).reshape(count, -1).all(axis=1) for v in results], axis=0
-            )
-            self._has_checked_nan = not finite.all()
-            rows += np.flatnonzero(~finite)[:1].tolist()
+        """Return the first batch's first and most extreme rows, and the run's first with a NaN."""
+        count, rows = len(results[0]), []
+        with np.errstate(all="ignore"):
+            sums = sum(v.reshape(count, -1).real.sum(axis=1, dtype=float) for v in results)
+        if not self._has_checked:
+            rows = [0] if self._is_opaque else [0, int(np.argmin(sums)), int(np.argmax(sums))]
+        if not (self._has_checked_nan or np.isfinite(sums).all()):
+            rows.append(int(np.argmin(np.isfinite(sums))))
+            self._has_checked_nan = True
+        self._has_checked = True
         return sorted(set(rows))
 
     def _difference(self, values: list[Array], ours: list[Array]) -> str | None:

@@ -321,7 +321,7 @@ class Target:
             if not len(rows):
                 break
             if stage is self._stages[-1]:
-                self._count(len(rows))
+                self.spend(len(rows))
             part = self.evaluate(stage, values, (), tolerated)
             result[rows] = self._added(result[rows], part)
             alive = part > -np.inf
@@ -329,7 +329,8 @@ class Target:
                 rows, values = rows[alive], [value[alive] for value in values]
         return result
 
-    def _count(self, rows: int) -> None:
+    def spend(self, rows: int) -> None:
+        """Count evaluations that are about to be made, or raise if the budget has too few."""
         if self.evaluations + rows > self.budget:
             raise BudgetError
         self.evaluations += rows
@@ -455,7 +456,7 @@ class Target:
                 found = self._differentiated(program, x[allowed], prior[allowed], tolerated)
                 logp[allowed], gradient[allowed] = found
             return logp, gradient
-        self._count(len(x))
+        self.spend(len(x))
         stages = len(self._stages)
         joined = self.evaluate(program, self.space.split(x), (stages + self.space.size,), tolerated)
         logp, gradient = np.zeros(len(x)), np.require(joined[:, stages:], requirements="W")

@@ -7,6 +7,7 @@ asked only where that witness disagrees, or may itself have overflowed.
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -114,12 +115,14 @@ class Witness:
         target = self._target
         if target.fault:
             return
+        target.spend(1)
         with suppress(Exception):  # Whatever cannot run as written is left to PyMC.
             # Nudged, so that the user's code is called at no point twice.
             nudged = x * (1 + 100 * target.space.resolution * target.is_opaque)
             written, is_doubtful = self.as_written(target.space.split(nudged[None]))
             if self._agree(ours, written) and (np.isfinite(ours) or not is_doubtful):
                 return
+        target.spend(2)
         try:
             # Twice, because code of the user's that disagrees with itself is no witness.
             theirs, again = target.in_pymc.log_density(np.array([x, x]))
@@ -147,12 +150,9 @@ class Witness:
     def as_written(self, values: list[Array]) -> tuple[float, bool]:
         """Return the log density at one row, and whether rounding may be why it is not finite."""
         target, literal, logp = self._target, self.literal(values), 0.0
-        stages = target.staged_factors()
-        for stage in stages:
-            target.evaluations += stage is stages[-1]
-            for term in (target.written[factor] for factor in stage):
-                logp += np.sum(literal(term), dtype=float)
-                if not np.isfinite(logp):
-                    return logp, term in literal.doubtful
+        for factor in chain.from_iterable(target.staged_factors()):
+            logp += np.sum(literal(target.written[factor]), dtype=float)
+            if not np.isfinite(logp):
+                return logp, target.written[factor] in literal.doubtful
         self._work += literal.work
         return logp, False

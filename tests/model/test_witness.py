@@ -57,9 +57,9 @@ def assert_standard(idata):
     assert array_stats.ess(x, method="mean") > 50
 
 
-def run(step):
+def run(step, cores=1):
     options = {"progressbar": False, "compute_convergence_checks": False}
-    return pm.sample(800, tune=300, chains=2, cores=1, step=step, random_seed=0, **options)
+    return pm.sample(800, tune=300, chains=2, cores=cores, step=step, random_seed=0, **options)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -78,19 +78,9 @@ def test_a_graph_that_cannot_be_built_falls_back(monkeypatch, said):
     np.testing.assert_allclose(target.gradient(np.array([[1.0, 3.0]])), [[-1, -4]])
 
 
-STEPS = {
-    "rejection": lambda m: pymc_rdim.RejectionIndependenceMH(),
-    "walk": lambda m: pymc_rdim.InvolutiveRandomWalk(),
-    "fixed walk": lambda m: pymc_rdim.InvolutiveRandomWalk(scaling=1.0),
-    "involution": lambda m: pymc_rdim.InvolutiveMH(
-        involution=lambda s, z: ({"w": s["w"] + z[0], "x": s["x"] + z[1]}, -z),
-        auxiliary=pm.Normal.dist(shape=2),
-    ),
-}
-
-
-@pytest.mark.parametrize("step", STEPS)
-def test_every_step_catches_a_wrong_rewrite_away_from_the_start(step, monkeypatch, said):
+@pytest.fixture
+def dented(monkeypatch):
+    """The standard model, with a rewrite that is wrong only where x > 0.8."""
     model, prepare = standard_model(), target_module.prepare
 
     def wrong(graphs, symbols, **options):
@@ -98,8 +88,32 @@ def test_every_step_catches_a_wrong_rewrite_away_from_the_start(step, monkeypatc
         return [*rest, last - 9.0 * (symbols[model.value_vars[1]] > 0.8)]
 
     monkeypatch.setattr(target_module, "prepare", wrong)
-    with model:
-        assert_standard(run(STEPS[step](model)))
+    return model
+
+
+STEPS = {
+    "rejection": lambda: pymc_rdim.RejectionIndependenceMH(),
+    "walk": lambda: pymc_rdim.InvolutiveRandomWalk(),
+    "fixed walk": lambda: pymc_rdim.InvolutiveRandomWalk(scaling=1.0),
+    "involution": lambda: pymc_rdim.InvolutiveMH(
+        involution=lambda s, z: ({"w": s["w"] + z[0], "x": s["x"] + z[1]}, -z),
+        auxiliary=pm.Normal.dist(shape=2),
+    ),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_every_step_catches_a_wrong_rewrite_away_from_the_start(step, dented, said):
+    with dented:
+        assert_standard(run(STEPS[step]()))
+    assert said() == 1
+
+
+def test_workers_say_it_once_between_them(dented, said):
+    with dented:
+        step = pymc_rdim.InvolutiveRandomWalk(scaling=1.0)
+        assert not said()
+        assert_standard(run(step, cores=2))
     assert said() == 1
 
 
