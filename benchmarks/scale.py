@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pymc as pm
-from pymc_rdim.target import evaluator
 
 from benchmarks import harness
 from benchmarks.harness import SAMPLERS
+from pymc_rdim.calls import evaluator
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import serial_blas
 

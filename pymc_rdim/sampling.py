@@ -105,7 +105,9 @@ def sample(
             fit_rng, *rngs = np.random.default_rng(seed).spawn(chains + 1)
 
             def fit(given: Any) -> Fitted:
-                return fit_target(target, fit_rng, given, log_c, hints, progressbar)
+                return fit_target(
+                    target, fit_rng, given, log_c, hints, progressbar, envelope is None
+                )
 
             fitted = (
                 fit_once(store, fit, log_c, hints) if store and envelope is None else fit(envelope)

@@ -5,20 +5,23 @@ from typing import Any
 
 import numpy as np
 
-from pymc_rdim.chains.walk import walk
-from pymc_rdim.envelopes.conditional import Conditional, Warp
+from pymc_rdim.envelopes.block import Conditional, Warp
+from pymc_rdim.envelopes.ellipsoid import Ellipsoid
+from pymc_rdim.envelopes.moves import LocalMove
 from pymc_rdim.fitting.block_adaptation import Learner
 from pymc_rdim.fitting.problem import Problem
+from pymc_rdim.fitting.walkers import Walkers, sweep
 from pymc_rdim.kernels import rejection
 from pymc_rdim.numerics import Array, Rng
 
 # The state stays put after this many trials. Whether that happens does not depend on the block's
 # own value, so the chain stays exact.
 PATIENCE = 200
+WALK_SWEEPS = 3
 REFITS = (24, 100, 400, 1600, 6400)
 
 
-class ConditionalChain:
+class BlockChain:
     """Updates a block, and until `freeze` learns how its envelope should follow the others.
 
     Parameters
@@ -40,7 +43,7 @@ class ConditionalChain:
     ) -> None:
         self._problem, self._set_others, self._rng, self._log_c = problem, set_others, rng, log_c
         self._learner = Learner(problem, conditional, set_others, rng) if adapt else None
-        self._updates = 0
+        self._updates, self._is_given = 0, not adapt
         self._adopt(conditional)
 
     def _adopt(self, conditional: Conditional) -> None:
@@ -49,10 +52,12 @@ class ConditionalChain:
 
     def _draw_batches(self, conditional: Conditional) -> Iterator[tuple[Array, Array, Array]]:
         size = self._problem.affordable(4e-5, 1, 6)
+        # The user's h may be in a variable's own space, whose bounds move with the others.
+        ahead = 1 if self._is_given else 120
         while True:
-            u = conditional.base.sample(self._rng, 120 * size)
+            u = conditional.base.sample(self._rng, ahead * size)
             columns = u, conditional.base.log_density(u), -self._rng.standard_exponential(len(u))
-            yield from zip(*(np.split(column, 120) for column in columns), strict=True)
+            yield from zip(*(np.split(column, ahead) for column in columns), strict=True)
 
     def freeze(self) -> None:
         """Stop learning."""
@@ -65,6 +70,7 @@ class ConditionalChain:
         self._updates += 1
         if self._learner is not None and self._updates in REFITS:
             self._learner.refit()
+            self._learner.search(others)
             self._adopt(self._learner.conditional)
         self._set_others(others)
         period = 1 if self._updates < REFITS[0] else 8 if self._problem.is_costly else 3
@@ -109,9 +115,8 @@ class ConditionalChain:
                 break
         share = np.nan
         if conditional.needs_walk:
-            scale = np.maximum(warp.scale, space.is_integer) * 2.38 / np.sqrt(len(x))
-            x, logp, share = walk(problem, x, logp, np.diag(scale), rng)
-            current = self._log_weight(warp, x, logp, log_c) if share else current
+            x, logp, share = self._walk(warp, x, logp)
+            current = self._log_weight(warp, x, logp, log_c)
         return x, {
             "rdim_accepted": accepted,
             "rdim_acceptance_probability": np.exp(log_probability),
@@ -123,7 +128,19 @@ class ConditionalChain:
             "rdim_log_ratio_sum": np.nan,
             "rdim_log_c": log_c,
             "rdim_walk_acceptance": share,
+            "rdim_path_length": 0,
+            "rdim_diverging": False,
         }
+
+    def _walk(self, warp: Warp, x: Array, logp: float) -> tuple[Array, float, float]:
+        """Make local moves; return the state, its log density, and the share accepted."""
+        frame = Ellipsoid.upright(warp.location, warp.scale)
+        move = LocalMove(warp.forward(self._conditional.population), frame, 1.7 / np.sqrt(len(x)))
+        walkers, shares = Walkers(x[None], np.array([logp])), []
+        for _ in range(WALK_SWEEPS):
+            walkers, outcome = sweep(self._problem, move, walkers, self._rng)
+            shares.append(outcome.acceptance[0])
+        return walkers.x[0], walkers.logp[0], float(np.mean(shares))
 
     def _log_weight(self, warp: Warp, x: Array, logp: float, log_c: float) -> float:
         if logp == -np.inf:

@@ -6,6 +6,7 @@ import numpy as np
 
 from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.errors import ModelError
+from pymc_rdim.fitting.paths import propose, trial_cost
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.kernels import rejection
 from pymc_rdim.numerics import Array, Rng
@@ -37,11 +38,13 @@ class Trials:
 
     def __init__(self, problem: Problem, envelope: Envelope, rng: Rng, least_batch: int) -> None:
         self._problem, self._envelope, self._rng = problem, envelope, rng
-        self._least_batch, self._block = least_batch, 512
-        self._largest_block = max(256, min(2**15, 2**19 // problem.size))
+        self._least_batch, self._drawn = least_batch, 0
+        self._largest_block = max(64, min(2**15, 2**19 // problem.size))
+        seconds = trial_cost(problem, envelope.density, envelope.path) - problem.cost
+        self._smallest_block = int(np.clip(0.05 / seconds, 64, min(768, self._largest_block)))
         self._patience = 50 * envelope.report.trials_per_draw + problem.affordable(5, 2000, 1e6)
         # Rows that wait to be evaluated, and rows that wait for a kept one to close their run.
-        self._x, self._log_uniforms = np.empty((0, problem.size)), np.empty((0, 2))
+        self._x, self._columns = np.empty((0, problem.size)), np.empty((0, 3))
         self._log_ratios, self._is_nan = np.empty(0), np.empty(0, bool)
         self._ready: list[Candidates] = []
 
@@ -61,16 +64,16 @@ class Trials:
     def _evaluate(self, count: int) -> None:
         envelope, count = self._envelope, min(count, self._largest_block)
         while len(self._x) < count:
-            size = self._block = min(2 * self._block, self._largest_block)
-            drawn = self._problem.space.rounded(envelope.density.sample(self._rng, size))
-            self._x = np.concatenate([self._x, drawn])
-            exponentials = self._rng.standard_exponential((size, 2))
-            self._log_uniforms = np.concatenate([self._log_uniforms, -exponentials])
-        x, (inner, outer) = self._x[:count], self._log_uniforms[:count].T
+            size = int(np.clip(self._drawn // 4, self._smallest_block, self._largest_block))
+            x, log_h = propose(self._problem, envelope.density, envelope.path, self._rng, size)
+            columns = np.column_stack([log_h, -self._rng.standard_exponential((size, 2))])
+            self._x, self._columns = np.vstack([self._x, x]), np.vstack([self._columns, columns])
+            self._drawn += size
+        x, (log_h, inner, outer) = self._x[:count], self._columns[:count].T
         logp = self._problem.raw_log_density(x)
-        self._x, self._log_uniforms = self._x[count:], self._log_uniforms[count:]
+        self._x, self._columns = self._x[count:], self._columns[count:]
         with np.errstate(all="ignore"):
-            log_ratio = logp - envelope.density.log_density(x)
+            log_ratio = logp - log_h
         log_ratio[~np.isfinite(log_ratio)] = -np.inf
         log_weight = log_ratio - envelope.log_c
         kept = np.flatnonzero(rejection.is_kept(log_weight, inner))

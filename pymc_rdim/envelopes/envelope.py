@@ -3,26 +3,34 @@
 import json
 import os
 import zipfile
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pymc_rdim.envelopes import moves
+from pymc_rdim.envelopes.conditioned import Conditioned, FixedGaussian
 from pymc_rdim.envelopes.density import Density, Mixture
+from pymc_rdim.envelopes.ellipsoid import Ellipsoid
 from pymc_rdim.envelopes.features import Regression
 from pymc_rdim.envelopes.grouped import Classes, Effects, Grouped
+from pymc_rdim.envelopes.latent import LatentGaussian, Regional, Sites
 from pymc_rdim.envelopes.linear import Linear
+from pymc_rdim.envelopes.moves import LocalMove
+from pymc_rdim.envelopes.precision import Layout, Sparsity
 from pymc_rdim.envelopes.screened import Screened, Surrogate
 from pymc_rdim.envelopes.shapes import Shapes
 from pymc_rdim.envelopes.space import Space
-from pymc_rdim.envelopes.student import StudentT
+from pymc_rdim.envelopes.states import States
+from pymc_rdim.envelopes.storage import decode, encode
+from pymc_rdim.envelopes.student import Independent, StudentT
 from pymc_rdim.envelopes.table import Table
 from pymc_rdim.envelopes.triangular import Triangular
 from pymc_rdim.numerics import Array, Rng
 
 FORMAT = "pymc_rdim envelope"
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,7 @@ class FitReport:
     trials_per_draw, autocorrelation_time : float
         Predictions for the chain under this c.
     unreached_mass : float
-        The audit's estimate of the posterior mass where π exceeds c·h more than tenfold.
+        The witness's estimate of the posterior mass where π exceeds c·h more than tenfold.
     normaliser_mcse : float
         The error of h's own log normalising constant, where that is estimated.
     """
@@ -61,7 +69,7 @@ class FitReport:
 class Envelope:
     """A normalised density h and a constant c, from `fit_envelope`.
 
-    Pass it as ``envelope=`` to reuse a fit.
+    Pass it as ``envelope=`` to reuse a fit, or to give a changed model a head start.
 
     Attributes
     ----------
@@ -74,10 +82,14 @@ class Envelope:
     report : FitReport
     angle_centre : array
         Circular variables are sampled within half a turn of these values.
-    walk_factor : array or None
-        Where h is poor, the scale of a random walk that is cycled with the chain.
     landmarks : array
-        A few posterior points, each followed by its log density: they show a change of data.
+        A few posterior points, each followed by its log density.
+    path : Path
+        The annealing of each trial, if points would not do.
+    move : LocalMove or None
+        Where h is poor, the move that is cycled with the chain.
+    digest, probes
+        A hash of the model and data that it was fitted to, and points like the landmarks.
     """
 
     space: Space
@@ -85,13 +97,21 @@ class Envelope:
     log_c: float
     report: FitReport
     angle_centre: Array
-    walk_factor: Array | None
     landmarks: Array
+    path: moves.Path = moves.POINT
+    move: LocalMove | None = None
+    digest: str = ""
+    probes: Array | None = None
+
+    @property
+    def is_hybrid(self) -> bool:
+        """Whether local moves are cycled with the rejection step."""
+        return self.move is not None or self.path.local_steps > 0
 
     def __repr__(self) -> str:
         base = self.density.base if isinstance(self.density, Screened) else self.density
         parts = base.components if isinstance(base, Mixture) else [base]
-        kinds = [type(part).__name__ for part in parts]
+        kinds = [type(getattr(part, "conditional", part)).__name__ for part in parts]
         family = " + ".join(f"{kinds.count(kind)} {kind}" for kind in dict.fromkeys(kinds))
         family += ", screened" * (base is not self.density)
         return (
@@ -102,6 +122,9 @@ class Envelope:
 
     def sample(self, size: int, rng: Rng | int | None = None) -> dict[str, Array]:
         """Draw from h.
+
+        Where h works out latent variables from the model, an envelope that was loaded from a file
+        has only their centres and scales to draw them from.
 
         Returns
         -------
@@ -114,7 +137,7 @@ class Envelope:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the envelope to a NumPy ``.npz`` archive, atomically and without pickle."""
         arrays: dict[str, Any] = {}
-        header = {"format": FORMAT, "version": VERSION, "envelope": _encode(self, arrays)}
+        header = {"format": FORMAT, "version": VERSION, "envelope": encode(self, TAGS, arrays)}
         draft = Path(f"{os.fspath(path)}.partial")
         with draft.open("wb") as file:
             np.savez(file, header=json.dumps(header), **arrays)
@@ -128,7 +151,9 @@ class Envelope:
                 archive = np.load(file, allow_pickle=False)
                 header = json.loads(archive["header"].item())
                 if header["format"] == FORMAT and header["version"] <= VERSION:
-                    return _decode(header["envelope"], archive)
+                    builders: dict[str, Any] = {tag: kind for kind, tag in TAGS.items()}
+                    builders |= {"Envelope": _from_version_1} if header["version"] == 1 else {}
+                    return decode(header["envelope"], builders, archive)
                 reason = f"it holds version {header['version']} of a {header['format']}"
                 remedy = "Upgrade pymc_rdim"
             except (ValueError, LookupError, TypeError, EOFError, OSError, zipfile.BadZipFile):
@@ -136,49 +161,42 @@ class Envelope:
         raise ValueError(f"Cannot load an envelope from {path}: {reason}. {remedy}.")
 
 
-_STORED = (
-    Envelope,
-    FitReport,
-    Space,
-    Mixture,
-    StudentT,
-    Triangular,
-    Grouped,
-    Linear,
-    Effects,
-    Screened,
-    Surrogate,
-    Classes,
-    Regression,
-    Shapes,
-    Table,
-)
-_CLASSES = {kind.__name__: kind for kind in _STORED}
+# These tags and the classes' field names are the stored format, whatever the classes are called.
+TAGS: dict[type, str] = {
+    Classes: "Classes",
+    Conditioned: "Conditioned",
+    Effects: "Effects",
+    Ellipsoid: "Ellipsoid",
+    Envelope: "Envelope",
+    FitReport: "FitReport",
+    FixedGaussian: "FixedGaussian",
+    Grouped: "Grouped",
+    Independent: "Independent",
+    LatentGaussian: "LatentGaussian",
+    Layout: "Layout",
+    Linear: "Linear",
+    LocalMove: "LocalMove",
+    Mixture: "Mixture",
+    moves.Path: "Path",
+    Regional: "Regional",
+    Regression: "Regression",
+    Screened: "Screened",
+    Shapes: "Shapes",
+    Sites: "Sites",
+    Space: "Space",
+    Sparsity: "Sparsity",
+    States: "States",
+    StudentT: "StudentT",
+    Surrogate: "Surrogate",
+    Table: "Table",
+    Triangular: "Triangular",
+}
 
 
-def _encode(value: Any, arrays: dict[str, Array]) -> Any:
-    if isinstance(value, np.ndarray):
-        name = f"array{len(arrays)}"
-        arrays[name] = value
-        return {"array": name}
-    if isinstance(value, tuple):
-        return [_encode(item, arrays) for item in value]
-    if type(value) in _STORED and is_dataclass(value):
-        state = {field.name: _encode(getattr(value, field.name), arrays) for field in fields(value)}
-        return {"class": type(value).__name__, "fields": state}
-    if isinstance(value, np.generic):
-        return value.item()
-    if value is None or isinstance(value, str | int | float):
-        return value
-    raise TypeError("Only a fitted envelope can be saved, not one built from distributions.")
-
-
-def _decode(value: Any, archive: Any) -> Any:
-    if isinstance(value, list):
-        return tuple(_decode(item, archive) for item in value)
-    if not isinstance(value, dict):
-        return value
-    if "array" in value:
-        return archive[value["array"]]
-    state = {name: _decode(item, archive) for name, item in value["fields"].items()}
-    return _CLASSES[value["class"]](**state)
+def _from_version_1(walk_factor: Array | None, **fields: Any) -> Envelope:
+    """Turn version 1's random walk into a local move with the same steps."""
+    if walk_factor is None:
+        return Envelope(**fields)
+    centre = fields["landmarks"][0, :-1]
+    frame = Ellipsoid.from_root(centre, walk_factor)
+    return Envelope(**fields, move=LocalMove(centre + walk_factor.T, frame, 1.0))

@@ -82,7 +82,10 @@ class Effects:
 
 @dataclass(frozen=True, eq=False)
 class Classes:
-    """One integer for each group given φ, from ``lowest`` up, with regressed log odds."""
+    """One integer for each group given φ, from ``lowest`` up, with regressed log odds.
+
+    Only envelopes that were stored in version 1 hold it.
+    """
 
     lowest: int
     levels: int
@@ -148,12 +151,15 @@ class Grouped:
 
     def sample(self, rng: Rng, size: int) -> Array:
         """Return independent draws, one in each row."""
-        return self.complete(
-            rng, self.marginal.sample(rng, size) if self.marginal else np.empty((size, 0))
-        )
+        shared = self.marginal.sample(rng, size) if self.marginal else np.empty((size, 0))
+        return self._drawn(rng, shared)
 
-    def complete(self, rng: Rng, shared: Array) -> Array:
-        """Draw the groups for given rows of φ; return whole rows."""
+    def complete(self, rng: Rng, shared: Array) -> tuple[Array, Array]:
+        """Draw the groups for given rows of φ; return whole rows, and log h(θ | φ)."""
+        x = self._drawn(rng, shared)
+        return x, self.log_conditional(x)
+
+    def _drawn(self, rng: Rng, shared: Array) -> Array:
         x = np.empty((len(shared), len(self.shared) + self.members.size))
         x[:, self.shared] = shared
         for rows, conditional, atoms in self._blocks(shared):

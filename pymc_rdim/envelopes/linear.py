@@ -11,7 +11,10 @@ from pymc_rdim.numerics import Array, Rng
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """The density of ``origin + basis @ z``, where z follows ``base``."""
+    """The density of ``origin + basis @ z``, where z follows ``base``.
+
+    Only envelopes that were stored in version 1 hold it.
+    """
 
     base: Density
     origin: Array

@@ -36,6 +36,12 @@ class Space:
         """The number of coordinates."""
         return self.slices[-1].stop
 
+    @cached_property
+    def coordinates(self) -> list[Array]:
+        """Each variable's coordinates, in its own shape."""
+        pairs = zip(self.slices, self.shapes, strict=True)
+        return [np.arange(where.start, where.stop).reshape(shape) for where, shape in pairs]
+
     def spread(self, values: Any) -> Array:
         """Repeat one value for each variable over its coordinates."""
         return np.repeat(values, list(map(prod, self.shapes)))

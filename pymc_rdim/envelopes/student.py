@@ -104,3 +104,8 @@ class Independent:
         box = np.where(np.abs(z[:, self.boxed]) <= 1, log(self.BOXED_SHARE / 2), -np.inf)
         parts[:, self.boxed] = np.logaddexp(box, parts[:, self.boxed] + log(1 - self.BOXED_SHARE))
         return parts.sum(axis=1) - np.log(self.scale).sum()
+
+    def gradient(self, x: Array) -> Array:
+        """Return the gradient of the log density, but for the boxed coordinates."""
+        z = (x - self.centre) / self.scale
+        return -(self.DF + 1) * z / (self.DF + z**2) / self.scale * ~self.boxed

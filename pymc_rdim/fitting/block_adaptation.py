@@ -6,20 +6,27 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_rdim.envelopes import features as kinds
-from pymc_rdim.envelopes.conditional import Conditional, Warp
+from pymc_rdim.envelopes.block import Conditional, Warp
 from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.envelopes.features import ONE, Atoms, Regression, atom
-from pymc_rdim.fitting import families
+from pymc_rdim.errors import ModelError
 from pymc_rdim.fitting.climb import climb
-from pymc_rdim.fitting.constant import choose_constant
-from pymc_rdim.fitting.envelope import POOR_TIME
+from pymc_rdim.fitting.constant import UNREACHED, choose_constant
+from pymc_rdim.fitting.draft import Draft
+from pymc_rdim.fitting.explore import explore
+from pymc_rdim.fitting.families import Knowledge
+from pymc_rdim.fitting.families.students import fit_student, mixture_components, robust_scale
+from pymc_rdim.fitting.families.transport import by_influence
+from pymc_rdim.fitting.fit import frozen
 from pymc_rdim.fitting.problem import Problem
+from pymc_rdim.fitting.refine import refine
 from pymc_rdim.fitting.regression import least_squares, select
-from pymc_rdim.fitting.students import fit_student, robust_scale
+from pymc_rdim.fitting.stacking import stack
 from pymc_rdim.numerics import Array, Rng, flattened, log_sum_exp, normalise, resample
 
 MOST_TRIALS = 3.0
+POPULATION = 64
 KEPT_POINTS = 24  # Of each measurement's trials, this many are kept to refit the shape.
 
 
@@ -41,7 +48,13 @@ def unadapted(problem: Problem, envelope: Envelope, rng: Rng, is_given: bool) ->
     centre, scale = robust_scale(draws, np.ones(len(draws)))
     anchors = _anchors(problem, envelope.density, draws, centre, scale)
     fixed = Conditional(
-        envelope.density, centre, scale, anchors, offset=0.0, needs_walk=not is_given
+        envelope.density,
+        centre,
+        scale,
+        anchors,
+        draws[:POPULATION],
+        offset=0.0,
+        needs_walk=not is_given,
     )
     warp = fixed.warp(())
     level = fixed.log_c(warp, problem.log_density(warp.forward(anchors)))
@@ -127,6 +140,25 @@ class Learner:
             scale=np.where(self._movable, scale, warp.scale),
         )
 
+    def search(self, others: Sequence[Array]) -> None:
+        """Look for modes where the other variables now are, and start again if some were missed."""
+        problem, conditional = self._problem, self.conditional
+        self._set_others(others)
+        if problem.size > problem.effort.joint_size:
+            return
+        warp = self.measure(others)
+        try:
+            start = explore(replace(problem, starts=warp.location[None]), self._rng)
+        except ModelError:
+            return
+        x, logp = start.pool.draws(200, self._rng)
+        log_h = conditional.base.log_density(warp.backward(x)) - warp.log_volume
+        if np.mean(logp - log_h - start.pool.log_evidence > np.log(3 * UNREACHED)) > 0.02:
+            envelope = frozen(refine(start, self._rng)[0])
+            self._measurements = []
+            self._adopt(unadapted(problem, envelope, self._rng, is_given=False))
+            self._latest = self.conditional.warp(())
+
     def refit(self) -> None:
         """Fit the regressions, the shape and the constant to the later measurements."""
         seen = self._measurements[len(self._measurements) // 6 :]
@@ -141,7 +173,9 @@ class Learner:
         base = self._shape(u, logp)
         draws = base.sample(self._rng, 500)
         anchors = _anchors(self._problem, base, draws, conditional.centre, conditional.scale)
-        conditional = replace(conditional, base=base, anchors=anchors, offset=0.0)
+        conditional = replace(
+            conditional, base=base, anchors=anchors, population=draws[:POPULATION], offset=0.0
+        )
         weights = np.full(len(u), 1 / len(u))
         plan = choose_constant(
             logp - base.log_density(u), weights, 0.0, 1e-6, 1.0, None, MOST_TRIALS
@@ -153,20 +187,23 @@ class Learner:
             biases.append(conditional.log_c(warp, logps) - measurement.log_mass)
         offset = plan.log_c - float(np.clip(np.median(biases), -10, 10))
         self._adopt(
-            replace(conditional, offset=offset, needs_walk=plan.autocorrelation_time > POOR_TIME)
+            replace(
+                conditional,
+                offset=offset,
+                needs_walk=plan.autocorrelation_time > self._problem.effort.poor_time,
+            )
         )
 
     def _shape(self, u: Array, logp: Array) -> Density:
         """Fit the base density to the standardised points."""
         held_out = np.arange(len(u)) // KEPT_POINTS % 3 == 0
         x, weights = u[~held_out], np.full((~held_out).sum(), 1 / (~held_out).sum())
-        bulks = Mixture.of([(1.0, fit_student(x, weights))])
-        candidates = [*bulks.components, self.conditional.base]
-        candidates += families.mixture_components(x, weights, bulks, 4)
-        if self._problem.size <= 30:
-            candidates += families.transports(self._problem, bulks, x, weights, 0)
-        judged = u[held_out], logp[held_out], np.ones(held_out.sum())
-        return families.defended(families.stack(candidates, *judged, most=4), bulks)
+        modes = Mixture.of([(1.0, fit_student(x, weights))])
+        known = Knowledge(self._problem, modes, x, weights, most_parts=4)
+        candidates = [*modes.components, self.conditional.base, *mixture_components(known)]
+        candidates += by_influence(known) if self._problem.size <= 30 else []
+        unseen = u[held_out], logp[held_out], np.ones(held_out.sum())
+        return Draft(stack(candidates, *unseen, most=4), modes).density
 
 
 def _regressed(conditional: Conditional, seen: Sequence[_Measurement]) -> Conditional:

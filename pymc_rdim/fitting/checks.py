@@ -34,16 +34,16 @@ def refuse_noise(problem: Problem, x: Array, logp: float, afresh: Callable[[Arra
         )
 
 
-def refuse_improper(problem: Problem, x: Array, bulk: StudentT, far: Array) -> None:
+def refuse_improper(problem: Problem, x: Array, shape: StudentT, far: Array) -> None:
     """Raise if the density fails to fall along a ray from x.
 
     Only coordinates with an improper prior can be at fault. The rays follow those coordinates,
-    the axes of ``bulk``, and the directions of the ``far`` points that the fit reached.
+    the axes of ``shape``, and the directions of the ``far`` points that the fit reached.
     """
     free = problem.unbounded
     if not free.any():
         return
-    axes = np.concatenate([np.eye(problem.size)[free], np.linalg.svd(bulk.factor)[0].T[:3]])
+    axes = np.concatenate([np.eye(problem.size)[free], np.linalg.svd(shape.factor)[0].T[:3]])
     rays = np.concatenate([axes, -axes, far - x, far - problem.reference.centre]) * free
     length = np.abs(rays).max(axis=1, keepdims=True)
     rays = rays[length[:, 0] > 1e-6] / length[length[:, 0] > 1e-6]

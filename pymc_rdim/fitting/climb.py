@@ -51,7 +51,7 @@ class _Ascent:
         count, size = x.shape
         self.problem, self.x, self.logp = problem, x.copy(), logp.copy()
         self.frame = np.array(np.broadcast_to(frame, (count, size, size)))
-        self.exact = size**2 * problem.cost > 2e-3 and problem.gradient(x[:1]) is not None
+        self.exact = size**2 * problem.cost > 2e-3 and problem.has_gradient
         cheap = size**2 * problem.cost < 3e-4
         self.period = 1 if cheap or problem.roughness else size // 2 + 1
         # The last step and the gradient before it, in the frame, for the BFGS update.
@@ -131,9 +131,10 @@ class _Ascent:
         x, frame, size = self.x[rows], self.frame[rows], self.x.shape[1]
         spacing = spacing[fresh, None, None] / 10
         shifted = x[fresh, None] + spacing * frame[fresh].swapaxes(1, 2)
-        gradients = self.problem.gradient(np.concatenate([x, shifted.reshape(-1, size)]))
-        assert gradients is not None
-        if not np.isfinite(gradients).all():
+        logp, gradients = self.problem.differentiated(
+            np.concatenate([x, shifted.reshape(-1, size)])
+        )
+        if not np.isfinite(logp).all():
             return self._from_values(rows, fresh, np.full(len(rows), STENCIL))
         slope = np.einsum("sij,si->sj", frame, gradients[: len(x)])
         nearby = gradients[len(x) :].reshape(-1, size, size) @ frame[fresh]

@@ -1,6 +1,6 @@
 """Choosing c, which trades trials per draw against correlation between draws."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from pymc_rdim.numerics import Array
 UNREACHED = 10.0  # Where π exceeds c·h by this factor, a chain rarely arrives and long stays.
 HEAVY_MASS = 5e-4
 WANTED_TIME = 1.4  # The autocorrelation time that counts as near-independent.
+CYCLED_TIME = 1.7
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,21 @@ class Plan:
     """
 
     log_c: float
+    log_evidence: float
     trials: float
     autocorrelation_time: float
     unreached_mass: float
     seconds: float
     mismatch: float
     heavy_mass: float
+
+    def missing(self, mass: float) -> "Plan":
+        """Return the plan, given other evidence that this much mass is unreached."""
+        return replace(self, unreached_mass=max(self.unreached_mass, float(mass)))
+
+    def resting_on(self, effective_trials: float) -> "Plan":
+        """Return the plan, allowing that a handful of trials cannot vouch for anything."""
+        return self.missing(1 / effective_trials if effective_trials < 30 else 0.0)
 
 
 def choose_constant(
@@ -38,6 +48,7 @@ def choose_constant(
     log_c: float | None = None,
     most_trials: float | None = None,
     margin: float = 1.0,
+    is_cycled: bool = False,
 ) -> Plan:
     """Choose c for effective draws per second, then raise it to near-independence if affordable.
 
@@ -55,6 +66,8 @@ def choose_constant(
         A limit on trials per draw, in place of one that follows from their cost.
     margin : float
         Pay up to this multiple of the least cost for a higher c, even if the sample shows no need.
+    is_cycled : bool
+        Whether local moves free the chain from heavy weights, so that c need not.
     """
     mass, edges = np.histogram(
         (log_ratios - log_evidence).clip(-6, 18), 480, (-6, 18), weights=weights
@@ -89,12 +102,15 @@ def choose_constant(
     if trial_seconds >= 1e-2 and times[best] < 2:
         # Few trials have been seen, so the tails are worse than they look; but calls are dear.
         wishes = [(times <= 1.005, 1.1)]
+    if is_cycled:
+        wishes = [(times <= CYCLED_TIME, 2.0)]
     for is_met, price in wishes:
         limit = price * seconds.min()
         while not is_met[best] and best + 1 < len(constants) and seconds[best + 1] < limit:
             best += 1
     return Plan(
         log_c=float(np.log(constants[best]) + log_evidence) if log_c is None else log_c,
+        log_evidence=log_evidence,
         trials=float(trials[best]),
         autocorrelation_time=float(times[best]),
         unreached_mass=float(unreached[best]),

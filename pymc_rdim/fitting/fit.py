@@ -1,121 +1,176 @@
-"""From a log density to an audited envelope."""
+"""From a log density to a frozen envelope: the kinds of fit, and the choice between them."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import TypeVar
 
 import numpy as np
+from numpy.linalg import LinAlgError
 
-from pymc_rdim.envelopes.density import Density, Mixture
-from pymc_rdim.envelopes.student import StudentT
-from pymc_rdim.errors import ModelError
-from pymc_rdim.fitting import families
-from pymc_rdim.fitting.checks import refuse_improper
+from pymc_rdim.envelopes.conditioned import Conditioned, FixedGaussian
+from pymc_rdim.envelopes.density import Density
+from pymc_rdim.envelopes.envelope import Envelope, FitReport
+from pymc_rdim.envelopes.moves import POINT, Path
+from pymc_rdim.errors import BudgetError, ImproperPosteriorError, ModelError
 from pymc_rdim.fitting.constant import Plan
+from pymc_rdim.fitting.draft import Exploration, Fit
+from pymc_rdim.fitting.explore import explore
+from pymc_rdim.fitting.families.hierarchy import independent_groups
+from pymc_rdim.fitting.families.latent import latent_gaussian
+from pymc_rdim.fitting.families.states import summed_states
+from pymc_rdim.fitting.hybrid import WarmUp, dispersed, refuse_unmixed, warm_up
+from pymc_rdim.fitting.marginal import Structure
+from pymc_rdim.fitting.paths import choose_path, propose, weigh
 from pymc_rdim.fitting.problem import Problem
-from pymc_rdim.fitting.refine import Refinement
-from pymc_rdim.fitting.search import Peak, Survey, finite_points, search
-from pymc_rdim.fitting.students import fit_student
-from pymc_rdim.fitting.temper import temper
-from pymc_rdim.numerics import Array, Rng, normalise
+from pymc_rdim.fitting.refine import forecast, refine, screened
+from pymc_rdim.numerics import Rng
 
-USELESS = 0.03  # Below this importance efficiency, Laplace's approximation is no place to start.
+_log = logging.getLogger(__name__)
 
-
-def begin(problem: Problem, rng: Rng) -> Refinement:
-    """Find where the mass is, and draw a first round of trials there."""
-    x, logp = finite_points(problem, rng)
-    seeds = x[np.argsort(-logp)[: min(8, np.isfinite(logp).sum())]]
-    survey = None if problem.space.is_integer.any() else search(problem, x, logp, rng)
-    best = seeds[0] if survey is None else survey.peaks[0].laplace.mean
-    problem = replace(problem, angle_centre=problem.space.wrapped(best))
-    peaks = [] if survey is None else _peaks(problem, survey)
-    refinement, efficiency = None, 0.0
-    if survey is not None:
-        top = survey.peaks[0].laplace
-        refuse_improper(problem, top.mean, top, np.array([p.laplace.mean for p in survey.peaks]))
-    if peaks:
-        masses = normalise(np.array([peak.log_mass for peak in peaks]))
-        laplace = Mixture.of(
-            zip(masses + 0.1 / len(peaks), (p.laplace for p in peaks), strict=True)
-        )
-        refinement = Refinement(problem, laplace, laplace, rng)
-        efficiency = refinement.draw(refinement.density, refinement.round_size(0))
-    if refinement is None or survey is None or not survey.is_regular or efficiency < USELESS:
-        modes = refinement.bulks if refinement is not None and efficiency > USELESS / 10 else None
-        refinement = _from_population(problem, temper(problem, seeds, rng), modes, rng)
-        _weigh_outliers(refinement, survey)
-    refinement.modes = max(1, len(peaks))
-    refinement.search_complete = survey is None or survey.is_complete
-    return refinement
+# Each finds ways to split the model, for an envelope h(φ) h(θ | φ) with the loop run on φ alone.
+STRUCTURES: tuple[Structure, ...] = (summed_states, independent_groups, latent_gaussian)
+LANDMARKS = 4
+T = TypeVar("T")
 
 
-def fit_joint(
-    problem: Problem,
-    rng: Rng,
-    wary: bool = False,
-    structured: Callable[[Refinement], Density | None] = lambda refinement: None,
-) -> tuple[Refinement, Plan]:
-    """Fit one envelope over all coordinates.
-
-    If ``wary``, anything but a normal counts as hard. If the posterior is hard, ``structured`` is
-    asked for a density that uses the model's structure, to compete with the general families.
-    """
-    refinement = begin(problem, rng)
-    if refinement.is_hard and (density := structured(refinement)) is not None:
-        refinement.adopt(density)
-    refinement.is_hard |= wary and refinement.plan().mismatch > 1.3
-    plan = refinement.run()
-    if refinement.is_hard:
-        pool, bulk = refinement.pool, refinement.bulk
-        heavy = np.argsort(-pool.log_weights)[:200]
-        far = pool.x[heavy[np.argsort(-bulk.squared_radius(pool.x[heavy]))[:10]]]
-        refuse_improper(problem, pool.x[heavy[0]], bulk, far)
-    return refinement, plan
+def fit(problem: Problem, rng: Rng) -> Envelope:
+    """Fit an envelope. If none is sound, tune local moves to be cycled with the best."""
+    best = None
+    for candidate in _candidates(problem, rng):
+        _log.debug("candidate: %s, %s", type(candidate.density).__name__, candidate.plan)
+        best = min(best or candidate, candidate, key=lambda option: option.rank)
+        if best.is_good:
+            break
+    if best is None or best.is_poor:
+        best = _with_local_moves(problem, best, rng)
+    return frozen(best)
 
 
-def _weigh_outliers(refinement: Refinement, survey: Survey | None) -> None:
-    """Draw trials around the hints and peaks that tempering left uncovered."""
-    problem, pool, bulk = refinement.problem, refinement.pool, refinement.bulk
-    places = [(x, bulk.factor * scale) for x in problem.starts for scale in (0.05, 0.5)]
-    places += [(p.laplace.mean, p.laplace.factor) for p in (survey.heavy if survey else [])]
-    x = problem.space.wrapped(np.array([x for x, _ in places]), problem.angle_centre)
-    logp = problem.log_density(x)
-    excess = logp - refinement.density.log_density(x) - pool.log_evidence
-    missed = np.flatnonzero((excess > np.log(100)) & (logp > np.median(pool.logp) - 10))
-    if missed.size:
-        refinement.explore(Mixture.of((1, StudentT(x[i], places[i][1], 4.0)) for i in missed))
+def _candidates(problem: Problem, rng: Rng) -> Iterator[Fit]:
+    """Yield fits by structure and then of all coordinates, unless Laplace's method will do."""
+    effort, start = problem.effort, None
+    if problem.size <= effort.small_size and not problem.is_nested:
+        start = explore(problem, rng)
+    is_covered = False
+    if start is None or _wants_structure(start):
+        for candidate in _structured(problem, rng):
+            if start is not None:
+                # The exploration is a witness too: it may have seen mass that a structure misses.
+                gap = start.pool.log_evidence - candidate.plan.log_evidence
+                missed = -np.expm1(-max(gap - 4 / np.sqrt(start.pool.size) - 0.02, 0))
+                candidate = replace(candidate, plan=candidate.plan.missing(missed))
+            is_covered |= not candidate.is_poor
+            yield candidate
+    if problem.size <= (effort.small_size if is_covered else effort.joint_size):
+        # Among many coordinates, a tempered population teaches less than Hamiltonian moves do.
+        start = start or explore(problem, rng, tempers=not _has_cheaper_moves(problem))
+        if start is not None:
+            candidate, draft = refine(start, rng)
+            yield screened(candidate, draft, start.pool, rng)
 
 
-def _peaks(problem: Problem, survey: Survey) -> list[Peak]:
-    """Return the regular peaks with mass, with their angles inside the chosen turn."""
-    regular = [peak for peak in survey.peaks if peak.regular]
-    peaks = []
-    for peak in Survey(problem, regular).heavy if regular else []:
-        mean = problem.space.wrapped(peak.laplace.mean, problem.angle_centre)
-        peaks.append(replace(peak, laplace=StudentT(mean, peak.laplace.factor, peak.laplace.df)))
-    return peaks
+def _wants_structure(start: Exploration) -> bool:
+    problem = start.problem
+    mismatch = forecast(problem, start.pool, start.draft.density).mismatch
+    is_simple = start.is_gaussian and mismatch < 2 * problem.effort.nearly_gaussian
+    return start.modes == 1 and not is_simple
 
 
-def _from_population(problem: Problem, x: Array, modes: Mixture | None, rng: Rng) -> Refinement:
-    """Start from tempering's points, without losing modes that only the search found."""
-    weights = np.full(len(x), 1 / len(x))
-    whole = Mixture.of([(1.0, fit_student(x, weights))])
-    parts = families.mixture_components(x, weights, whole, 6)
-    parts = [t.widened(1.2, min(t.df, 6.0)) for t in parts if isinstance(t, StudentT)]
-    shaped = (
-        families.transports(problem, whole, x, weights, 0)
-        if problem.size <= families.MAX_TRANSPORT_SIZE
-        else []
+def _has_cheaper_moves(problem: Problem) -> bool:
+    is_large = problem.size > problem.effort.tempered_size and not problem.space.is_integer.any()
+    return is_large and problem.has_gradient
+
+
+def _structured(problem: Problem, rng: Rng) -> Iterator[Fit]:
+    if problem.runs_user_code and problem.size <= problem.effort.tempered_size:
+        return
+    found = [_guarded(problem, partial(structure, problem, rng)) or [] for structure in STRUCTURES]
+    for proposal in sorted(chain(*found), key=lambda proposal: proposal.difficulty):
+        if (candidate := _guarded(problem, proposal.fit)) is not None:
+            yield candidate
+
+
+def _guarded(problem: Problem, attempt: Callable[[], T]) -> T | None:
+    """Return None if a structure fails: that may be its own fault, and not the model's."""
+    try:
+        return attempt()
+    except (ModelError, LinAlgError) if problem.runs_user_code else Exception as error:  # noqa: B030
+        is_last_word = problem.size > problem.effort.joint_size
+        if isinstance(
+            error, (BudgetError, ImproperPosteriorError) if is_last_word else BudgetError
+        ):
+            raise
+        _log.debug("a structure proposes nothing", exc_info=True)
+        return None
+
+
+def _with_local_moves(problem: Problem, poor: Fit | None, rng: Rng) -> Fit:
+    """Tune local moves to carry the chain, and keep trials for long jumps and for the evidence."""
+    problem, effort = poor.problem if poor else problem, problem.effort
+    # Trials weigh separate modes as local moves cannot, but few effective ones make a poor start.
+    is_modal = poor is not None and (poor.modes > 1 or problem.space.is_integer.any())
+    is_near = poor is not None and poor.plan.autocorrelation_time < effort.hopeless_time
+    starts = poor.draws if poor and (is_modal or is_near) else dispersed(problem, rng)
+    warmed = warm_up(problem, starts, rng)
+    if warmed.time > effort.hopeless_time and poor and poor.plan.unreached_mass < effort.poor_mass:
+        return poor
+    refuse_unmixed(problem, warmed)
+    nothing, frame = np.empty(0, int), warmed.move.frame
+    normal = Conditioned(nothing, np.arange(problem.size), None, FixedGaussian(frame))
+    options = [(poor.density, Path(poor.path.steps, poor.path.step_size))] if poor else []
+    if not is_modal and not is_near:
+        path, pilot = None, np.empty((effort.pilot_points, 0))
+        if warmed.move.duration and not problem.space.is_integer.any():
+            path = choose_path(problem, normal, pilot, effort.evidence_path, rng)
+        options.append((normal, path or POINT))
+    plans = [_cycled_plan(problem, density, path, warmed, rng) for density, path in options]
+    (density, path), plan = min(zip(options, plans, strict=True), key=lambda pair: pair[1].mismatch)
+    hybrid = poor or Fit(problem, density, plan, warmed.walkers)
+    return replace(
+        hybrid, density=density, plan=plan, draws=warmed.walkers, path=path, move=warmed.move
     )
-    core = [(0.5 / len(group), part) for group in (parts, shaped) for part in group]
-    bulks = whole
-    if modes is not None:
-        core.append((0.4, modes))
-        bulks = Mixture.of([(1.0, whole), (1.0, modes)]) if len(modes.components) > 1 else whole
-    refinement = Refinement(problem, Mixture.of(core), bulks, rng, is_hard=True)
-    if not refinement.draw(refinement.density, refinement.round_size(0)):
-        raise ModelError(
-            f"The density is positive at {problem.space.describe(x[0])} but at almost no point "
-            "near it. Write an equality constraint into the parameters, not into a Potential."
-        )
-    return refinement
+
+
+def _cycled_plan(problem: Problem, density: Density, path: Path, warmed: WarmUp, rng: Rng) -> Plan:
+    """Choose c to keep the inner loop short whatever h is, and see if h reaches the walkers."""
+    x, log_h = propose(problem, density, path, rng, 200)
+    log_ratios = np.fmax(problem.log_density(x) - log_h, -1e300)
+    log_c = float(np.quantile(log_ratios, 0.8, method="lower"))
+    log_kept = np.log(np.mean(np.exp(np.minimum(log_ratios - log_c, 0))))
+    x, logp = warmed.walkers
+    excess = np.fmin(logp - weigh(problem, density, path, x, rng) - log_c, 700).clip(min=0)
+    overlap = np.mean(np.exp(-excess))
+    log_evidence = log_c + log_kept - np.log(overlap)
+    return Plan(
+        log_c, log_evidence, np.exp(-log_kept), warmed.time, np.nan, np.inf, 1 / overlap, 0.0
+    )
+
+
+def frozen(chosen: Fit) -> Envelope:
+    """Return a fit as an envelope."""
+    problem, plan = chosen.problem, chosen.plan
+    report = FitReport(
+        evaluations=0,
+        modes=chosen.modes,
+        search_complete=chosen.search_complete,
+        log_evidence=plan.log_evidence,
+        trials_per_draw=plan.trials,
+        autocorrelation_time=plan.autocorrelation_time,
+        unreached_mass=plan.unreached_mass,
+        normaliser_mcse=chosen.normaliser_mcse,
+    )
+    centre = np.zeros(problem.size) if problem.angle_centre is None else problem.angle_centre
+    landmarks = np.column_stack(chosen.draws)[:LANDMARKS]
+    return Envelope(
+        problem.space,
+        chosen.density,
+        plan.log_c,
+        report,
+        centre,
+        landmarks,
+        chosen.path,
+        chosen.move,
+    )

@@ -6,7 +6,16 @@ import numpy as np
 
 from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.fitting.problem import Problem
-from pymc_rdim.numerics import Array, Rng, effective_size, flattened, log_sum_exp, normalise
+from pymc_rdim.fitting.walkers import Walkers
+from pymc_rdim.numerics import (
+    Array,
+    Rng,
+    effective_size,
+    flattened,
+    log_sum_exp,
+    normalise,
+    resample,
+)
 
 WINDOW = 8
 
@@ -81,11 +90,16 @@ class Pool:
         """The effective sample size."""
         return effective_size(normalise(self.log_weights))
 
-    def judges(self) -> tuple[Array, Array]:
+    def validation(self) -> tuple[Array, Array]:
         """Return the rows that no fit has seen, and their normalised weights."""
         rows = np.flatnonzero(self.held_out | self.fresh)
         # Each round must count in full, though only a third of an older one is here.
         return rows, normalise(self.log_weights[rows] + np.log(3) * ~self.fresh[rows])
+
+    def draws(self, count: int, rng: Rng, least: int = 0) -> Walkers:
+        """Resample the trials, with the weights flattened until ``least`` of them count."""
+        weights, _ = flattened(self.log_weights, min(least, len(self.x) / 2))
+        return Walkers(self.x, self.logp).take(rng.permutation(resample(weights, count, rng)))
 
     def training(self, most: int, emphasis: Array | float = 0.0) -> tuple[Array, Array]:
         """Return about this many points to fit to, with weights flattened if few carry them."""

@@ -1,15 +1,23 @@
 """What the fit knows of a posterior."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from pymc_rdim.envelopes.density import Density
+from pymc_rdim.envelopes.latent import Split
 from pymc_rdim.envelopes.space import Space
 from pymc_rdim.envelopes.student import Independent
+from pymc_rdim.fitting.effort import Budget, Effort
 from pymc_rdim.numerics import Array
 
 COSTLY_SECONDS = 1e-4
+
+
+def _unavailable(*args: Array) -> Any:
+    raise NotImplementedError("this problem is only a log density")
 
 
 @dataclass(frozen=True)
@@ -34,10 +42,16 @@ class Problem:
         How far the log density may be from a smooth function, beyond rounding.
     prior_draws : array, optional
         Draws from a prior that ``reference`` cannot stand for, such as a mixture.
-    gradient : callable
-        The gradient at each row, or None where there is none.
-    terms : callable, optional
+    value_and_gradient : callable
+        The log density and its gradient at each row, or None if there is no gradient.
+    terms : callable
         The elementwise terms of the log density, with shape (row, term).
+    splits, split_at : callable
+        The ways to see the model as φ and a latent θ, and the one with φ at given coordinates.
+    runs_user_code : bool
+        Whether an evaluation is a call that the user pays for, and that may fail far out.
+    head_start : Density, optional
+        An envelope for a posterior that may be like this one.
     angle_centre : array, optional
         Once set, the density is zero more than half a turn from it.
     announce : callable
@@ -54,8 +68,13 @@ class Problem:
     roughness: float = 0.0
     is_nested: bool = False
     prior_draws: Array | None = None
-    gradient: Callable[[Array], Array | None] = lambda x: None
-    terms: Callable[[Array], Array] | None = None
+    value_and_gradient: Callable[[Array], tuple[Array, Array] | None] = lambda x: None
+    terms: Callable[[Array], Array] = _unavailable
+    splits: Callable[[], Iterable[Split]] = tuple
+    split_at: Callable[[Array], Split] = _unavailable
+    runs_user_code: bool = False
+    head_start: Density | None = None
+    effort: Effort = field(default_factory=Effort)
     angle_centre: Array | None = None
     announce: Callable[[str], None] = field(default=lambda stage: None)
 
@@ -69,9 +88,30 @@ class Problem:
         """Whether evaluations, and not the fit's own arithmetic, take the time."""
         return self.cost > COSTLY_SECONDS
 
+    @property
+    def gradient_cost(self) -> float:
+        """Seconds for the gradient at a point."""
+        return 2 * self.cost
+
+    @property
+    def has_gradient(self) -> bool:
+        """Whether there is a gradient. Asking builds it."""
+        return self.value_and_gradient(self.starts[:0]) is not None
+
+    def differentiated(self, x: Array) -> tuple[Array, Array]:
+        """Return the log density with −inf for NaN, and the gradient with zero for that or ±inf."""
+        both = self.value_and_gradient(x)
+        assert both is not None
+        logp, gradient = both
+        is_finite = np.isfinite(gradient)
+        return np.fmax(logp, -np.inf), gradient if is_finite.all() else np.where(
+            is_finite, gradient, 0
+        )
+
     def restricted(self, coordinates: Array, evaluate: Callable[[Array], Array]) -> "Problem":
         """Return a problem on some of the variables, with this log density."""
         parts = self.reference.centre, self.reference.scale, self.reference.boxed
+        is_alike = np.array_equal(getattr(self.head_start, "shared", ()), coordinates)
         return Problem(
             evaluate=evaluate,
             space=self.space.restricted(coordinates),
@@ -80,6 +120,9 @@ class Problem:
             cost=self.cost,
             call_cost=self.call_cost,
             unbounded=self.unbounded[coordinates],
+            runs_user_code=self.runs_user_code,
+            head_start=getattr(self.head_start, "marginal", None) if is_alike else None,
+            effort=self.effort,
             announce=self.announce,
         )
 
@@ -89,7 +132,7 @@ class Problem:
 
     def affordable(self, seconds: float, least: float, most: float) -> int:
         """Return how many evaluations fit in a time, within limits."""
-        return int(max(least, min(seconds / self.cost, most)))
+        return Budget(seconds, least, most).at(self.cost)
 
     def raw_log_density(self, x: Array) -> Array:
         """Return the log density of each row, NaN included."""

@@ -1,250 +1,205 @@
-"""Growing an envelope by rounds of importance sampling, until it is good and passes its audit."""
+"""The loop that turns an exploration into a confirmed envelope."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 
-from pymc_rdim.envelopes.density import Density, Mixture
-from pymc_rdim.envelopes.student import StudentT
-from pymc_rdim.fitting import families
-from pymc_rdim.fitting.audit import anneal, cover, find_suspects
+from pymc_rdim.envelopes.density import Density
+from pymc_rdim.fitting.checks import refuse_improper
 from pymc_rdim.fitting.constant import HEAVY_MASS, Plan, choose_constant
+from pymc_rdim.fitting.draft import Draft, Exploration, Fit
+from pymc_rdim.fitting.explore import first_round, least_round
+from pymc_rdim.fitting.families import Family, Knowledge, transport
+from pymc_rdim.fitting.families.screen import fit_screen, is_screenable, normalised
+from pymc_rdim.fitting.families.students import mixture_components, refit_modes
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
-from pymc_rdim.fitting.screen import fit_screen, is_screenable, normalised
-from pymc_rdim.fitting.students import fit_mixture
+from pymc_rdim.fitting.stacking import restack
+from pymc_rdim.fitting.witness import cover, witness
 from pymc_rdim.numerics import Rng
 
 _log = logging.getLogger(__name__)
 
-MAX_ROUNDS = 14
-NEARLY_GAUSSIAN = 2.0  # The largest mismatch at which a light audit is enough.
-GUARD_SHARE = 0.02
-TOLERATED_MASS = 3e-4  # The audit passes when no more posterior mass than this is unreached.
-TYPICAL_DRAWS = 10_000  # Effort in the fit is weighed against a run of this length.
-DRAW_SECONDS = 1e-4  # What a draw costs apart from its trials, with PyMC's set-up shared out.
+# A transport is slow to fit, so the rounds take these in turn.
+TRANSPORTS: tuple[Family, ...] = (
+    transport.by_influence,
+    transport.oblique,
+    transport.in_model_order,
+    transport.by_cluster,
+)
+KEPT_DRAWS = 64
 
 
-@dataclass
-class Refinement:
-    """An envelope under construction.
+def refine(start: Exploration, rng: Rng, rounds: int | None = None) -> tuple[Fit, Draft]:
+    """Refit to rounds of trials until more would not pay, and a witness confirms the result."""
+    problem, draft, pool = start.problem, start.draft, start.pool
+    effort = problem.effort
+    rounds = rounds or int(
+        np.clip(effort.refining_seconds / _arithmetic(problem), 3, effort.rounds)
+    )
+    plans = [forecast(problem, pool, draft.density)]
+    for turn, shaping in zip(range(rounds), cycle(TRANSPORTS)):
+        problem.announce("refining the envelope")
+        is_hard = _is_hard(start, draft, plans)
+        flexible = is_hard or _is_worth_shaping(problem, draft, plans[-1])
+        draft = refit(problem, draft, pool, turn, shaping if flexible else None, is_hard)
+        plan = forecast(problem, pool, draft.density, is_hard)
+        is_hard = _is_hard(start, draft, [*plans, plan])
+        size = _round_size(problem, draft, turn + 1)
+        # A good ellipsoid can be judged by old trials, but a flexible fit needs its own.
+        is_drawn = is_hard or _is_worth_more(problem, pool, draft, plan, size)
+        if is_drawn:
+            pool.add(draft.density, size)
+            plan = forecast(problem, pool, draft.density, is_hard)
+        plans.append(plan)
+        _log.debug("round %d: %s, pool size %.0f", turn, plan, pool.size)
+        is_stalled = _is_stalled(problem, plans)
+        if is_stalled and plan.autocorrelation_time > 2 * effort.poor_time:
+            break
+        goes_on = is_drawn and (not is_hard or _is_worth_more(problem, pool, draft, plan, size))
+        if goes_on and not is_stalled and turn < rounds - 1:
+            continue
+        draft, plan, is_confirmed = _confirm(problem, draft, pool, plan, is_hard, rng)
+        if is_confirmed and (plan.heavy_mass < HEAVY_MASS or problem.is_costly or turn >= 6):
+            break
+    if is_hard:
+        heavy, mode = np.argsort(-pool.log_weights)[:200], draft.main_mode
+        far = pool.x[heavy[np.argsort(-mode.squared_radius(pool.x[heavy]))[:10]]]
+        refuse_improper(problem, pool.x[heavy[0]], mode, far)
+    draws = pool.draws(KEPT_DRAWS, rng)
+    return Fit(problem, draft.density, plan, draws, start.modes, start.is_complete), draft
 
-    Attributes
-    ----------
-    core : Mixture
-        The envelope without its defensive tails.
-    bulks : Mixture
-        One Student-t for each mode.
-    is_hard : bool
-        Whether the posterior has shown itself to be far from Gaussian.
-    unseen_mass : float
-        Mass that is known to lie where no trial goes.
+
+def forecast(problem: Problem, pool: Pool, density: Density, is_hard: bool = False) -> Plan:
+    """Choose c for a density, from trials that it was not fitted to."""
+    rows, weights = pool.validation()
+    log_ratios = (pool.logp - pool.log_density(density))[rows]
+    fixed = problem.effort.draw_seconds * (3 if is_hard else 1) + 0.2 * problem.cost
+    # Integers have rare configurations, which no sample of this size shows.
+    margin = 1.4 if problem.space.is_integer.any() else 1.15 if is_hard else 1.0
+    plan = choose_constant(
+        log_ratios, weights, pool.log_evidence, problem.cost + density.cost, fixed, margin=margin
+    )
+    return plan.resting_on(pool.size)
+
+
+def refit(
+    problem: Problem, draft: Draft, pool: Pool, turn: int, shaping: Family | None, is_hard: bool
+) -> Draft:
+    """Let the families propose densities, and stack them with the old ones on held-out trials.
+
+    With no ``shaping`` family, only each mode's Student-t is refitted.
     """
+    rows = max(min(2500 + 1500 * turn, 7000), 60 * problem.size)
+    x, weights = pool.training(rows)
+    modes = refit_modes(draft.modes, x, weights)
+    proposed = [*modes.components, *(part for cover in draft.covers for part in cover.components)]
+    # Laplace's own normal has no sampling noise.
+    proposed += [mode.widened(1, 1000.0) for _, mode in draft.students if not turn]
+    if shaping is not None and len(x) > 4 * problem.size + 20:
+        most = int(np.clip(8 + 6 * turn, 1, 3e4 / problem.size**2 + 1))
+        known = Knowledge(problem, modes, x, weights, most)
+        proposed += shaping(known)
+        if is_hard:
+            # Components go where the present envelope falls short.
+            excess = pool.logp - pool.log_density(draft.density) - pool.log_evidence
+            x, weights = pool.training(rows, 0.5 * excess.clip(0, 6))
+        proposed += mixture_components(replace(known, x=x, weights=weights))
+    return replace(draft, core=restack(draft.core, proposed, modes, pool), modes=modes)
 
-    problem: Problem
-    core: Mixture
-    bulks: Mixture
-    rng: Rng
-    is_hard: bool = False
-    modes: int = 1
-    search_complete: bool = True
-    unseen_mass: float = 0.0
 
-    def __post_init__(self) -> None:
-        self.pool = Pool(self.problem, self.rng)
-        self.density = families.defended(self.core, self.bulks)
-        self._covers: list[Density] = []
-        self._guards: list[Mixture] = []
+def _confirm(
+    problem: Problem, draft: Draft, pool: Pool, plan: Plan, is_hard: bool, rng: Rng
+) -> tuple[Draft, Plan, bool]:
+    """Hear the witness, then weigh and cover what it found; say whether that was negligible."""
+    density, tolerated = draft.density, problem.effort.tolerated_mass
+    before = plan
+    if is_hard and not problem.is_costly:
+        pool.add(density, problem.effort.witness_trials.at(problem.cost + 2 * density.cost))
+        plan = forecast(problem, pool, density, is_hard)
+    # Walkers look for weights that are high for any c, not only for a generous one.
+    level = min(plan.log_c, pool.log_evidence + np.log(4 * plan.mismatch))
+    heard = witness(problem, density, level, pool, draft.main_mode, is_hard, rng)
+    if len(heard.strays):
+        covering = cover(heard.strays, draft.main_mode)
+        pool.add(covering, _round_size(problem, draft, 2 * is_hard) // 2)
+        # A cover reaches what it found by construction, so the old density's figure stands.
+        plan, draft = forecast(problem, pool, density, is_hard), draft.covering(covering)
+    unreached = max(plan.unreached_mass, heard.unreached_mass * min(1, np.exp(level - plan.log_c)))
+    _log.debug("witness: %d strays, %.2g, %s", len(heard.strays), heard.unreached_mass, plan)
+    # A higher c would hide new mass from the first test, though more may lie beyond it.
+    is_confirmed = unreached < tolerated and plan.mismatch < 1.15 * before.mismatch
+    is_confirmed |= problem.is_costly and unreached < 5 * tolerated
+    return draft, forecast(problem, pool, draft.density, is_hard).missing(unreached), is_confirmed
 
-    @property
-    def bulk(self) -> StudentT:
-        """The heaviest mode's Student-t."""
-        bulk = self.bulks.components[int(np.argmax(self.bulks.weights))]
-        assert isinstance(bulk, StudentT)
-        return bulk
 
-    def round_size(self, turn: int) -> int:
-        """Return how many trials a round draws."""
-        size, modes = self.problem.size, min(len(self.bulks.components), 8)
-        least = 300 + 40 * size + 150 * modes
-        if not self.is_hard and turn == 0:
-            return self.problem.affordable(0.004, least, 2000 + least)
-        least = min(least * (2 + turn // 2), 6000 + 40 * size)
-        seconds = self.problem.cost + 4 * self.density.cost
-        return int(max(least, min(0.02 * (1 + turn) / seconds, 4000 + 800 * size, 16_000)))
+def screened(fit: Fit, draft: Draft, pool: Pool, rng: Rng) -> Fit:
+    """Thin a costly model's trials by a surrogate, if that saves calls."""
+    problem, plan = fit.problem, fit.plan
+    if not is_screenable(problem) or plan.trials * plan.autocorrelation_time < 1.45:
+        return fit
+    density = fit_screen(fit.density, draft.modes, draft.main_mode, pool, rng)
+    if density is None:
+        return fit
+    better = forecast(problem, pool, density)
+    if better.seconds > plan.seconds or better.unreached_mass > problem.effort.tolerated_mass:
+        return fit
+    density, error = normalised(density, rng)
+    return replace(
+        fit, density=density, plan=better.missing(plan.unreached_mass), normaliser_mcse=error
+    )
 
-    def draw(self, density: Density, count: int) -> float:
-        """Add trials to the pool; return their effective sample size per trial."""
-        return self.pool.add(density, count)
 
-    def adopt(self, density: Density) -> None:
-        """Make a density that was fitted elsewhere half of the core, and draw a round."""
-        self.core = Mixture.of([(1.0, density), (1.0, self.core)])
-        self._assemble()
-        self.draw(self.density, self.round_size(1))
+def _is_hard(start: Exploration, draft: Draft, plans: list[Plan]) -> bool:
+    """Say whether the posterior has shown itself to be far from Gaussian."""
+    # A costly model's first forecasts rest on few trials.
+    refitted = plans[1 + start.problem.is_costly :]
+    is_mismatched = any(plan.mismatch > start.problem.effort.nearly_gaussian for plan in refitted)
+    return not start.is_gaussian or is_mismatched or len(draft.covers) > start.problem.is_costly
 
-    def screen(self, plan: Plan) -> tuple[Density, Plan, float]:
-        """Return the density, screened if that saves calls, its plan and normaliser's error."""
-        if is_screenable(self.problem) and plan.trials * plan.autocorrelation_time > 1.45:
-            # Only the held-out trials are left to judge a surrogate.
-            self.pool.fresh[:] = False
-            screened = fit_screen(self.density, self.bulks, self.bulk, self.pool, self.rng)
-            if screened is not None:
-                better = self.plan(screened)
-                _log.debug("screened: %s", better)
-                if better.seconds < plan.seconds and better.unreached_mass < TOLERATED_MASS:
-                    screened, error = normalised(screened, self.rng)
-                    return screened, better, error
-        return self.density, plan, 0.0
 
-    def plan(self, density: Density | None = None) -> Plan:
-        """Choose c for a density, by default the present one, from trials it was not fitted to."""
-        density = density or self.density
-        rows, weights = self.pool.judges()
-        log_ratios = (self.pool.logp - self.pool.log_density(density))[rows]
-        fixed = DRAW_SECONDS * (3 if self.is_hard else 1) + 0.2 * self.problem.cost
-        seconds = self.problem.cost + density.cost
-        # Integers have rare configurations, which no sample of this size shows.
-        margin = 1.4 if self.problem.space.is_integer.any() else 1.15 if self.is_hard else 1.0
-        return choose_constant(
-            log_ratios, weights, self.pool.log_evidence, seconds, fixed, margin=margin
-        )
+def _is_stalled(problem: Problem, plans: list[Plan]) -> bool:
+    """Say whether the last two rounds gained little."""
+    costs = [plan.seconds for plan in plans]
+    return len(costs) > 2 and min(costs[-2:]) > problem.effort.progress * min(costs[:-2])
 
-    def run(self) -> Plan:
-        """Refine until more rounds would not pay and the audit finds nothing; needs one round."""
-        best, idle, largest = np.inf, 0, 0.0
-        for turn in range(MAX_ROUNDS):
-            self.problem.announce("refining the envelope")
-            plan = self.plan()
-            _log.debug("round %d: %s, pool size %.0f", turn, plan, self.pool.size)
-            idle = 0 if plan.seconds < 0.85 * best else idle + 1
-            best = min(best, plan.seconds)
-            largest = max(largest, self.pool.size)
-            if idle >= 3 and largest < 30 + self.problem.size:
-                break
-            self.is_hard |= turn > self.problem.is_costly and plan.mismatch > NEARLY_GAUSSIAN
-            # Trials from a good envelope can judge a refit without new ones.
-            is_refitted = not self.is_hard and plan.mismatch < NEARLY_GAUSSIAN
-            if is_refitted:
-                self.refit(turn, flexible=self._is_worth_shaping(plan))
-                plan = self.plan()
-            if (idle >= 2 or not self._is_worth_more(plan, turn)) and (
-                is_refitted or (turn > 0 and self.is_hard)
-            ):
-                audited = self._audit(plan)
-                if self.is_hard and not self.problem.is_costly and self._is_sound(audited, plan):
-                    # The walkers crowd into one weak place, which is now covered: find the next.
-                    audited = self._audit(audited, wide=True)
-                is_lumpy = (
-                    audited.heavy_mass > HEAVY_MASS and not self.problem.is_costly and turn < 6
-                )
-                if self._is_sound(audited, plan) and not is_lumpy:
-                    return self._final(audited)
-                if self.problem.is_costly and audited.unreached_mass < 5 * TOLERATED_MASS:
-                    self.refit(turn, flexible=False)
-                    return self.plan()
-                self.is_hard, is_refitted, best = True, False, np.inf
-            if not is_refitted:
-                self.refit(turn, flexible=self.is_hard or self._is_worth_shaping(plan))
-            self.draw(self.density, self.round_size(turn + 1))
-        return self._final(self._audit(self.plan()))
 
-    def _final(self, audited: Plan) -> Plan:
-        # A cover reaches the mass that it found by construction, so the audit's own figure stands.
-        return replace(self.plan(), unreached_mass=max(audited.unreached_mass, self.unseen_mass))
+def _round_size(problem: Problem, draft: Draft, turn: int) -> int:
+    if not turn:
+        return first_round(problem, draft)
+    size = problem.size
+    least = min(least_round(problem, draft) * (2 + turn // 2), 6000 + 40 * size)
+    seconds = problem.cost + 4 * draft.density.cost
+    return int(max(least, min(0.02 * (1 + turn) / seconds, 4000 + 800 * size, 16_000)))
 
-    @staticmethod
-    def _is_sound(audited: Plan, before: Plan) -> bool:
-        # A higher c would hide new mass from the first test, though more may lie beyond it.
-        return audited.unreached_mass < TOLERATED_MASS and audited.mismatch < 1.15 * before.mismatch
 
-    def _waste(self, plan: Plan) -> float:
-        """Return the seconds that a typical run would save under a perfect envelope."""
-        seconds = self.problem.cost + self.density.cost
-        return TYPICAL_DRAWS * seconds * (plan.trials * plan.autocorrelation_time - 1.3)
+def _arithmetic(problem: Problem) -> float:
+    """Return the seconds that the flexible families take in a round."""
+    return 0.02 * problem.size + 0.001 * problem.size**2
 
-    def _is_worth_shaping(self, plan: Plan) -> bool:
-        """Say whether the flexible families would repay their arithmetic."""
-        return 0.4 * self._waste(plan) > 0.02 * self.problem.size + 0.001 * self.problem.size**2
 
-    def _is_worth_more(self, plan: Plan, turn: int) -> bool:
-        """Say whether another round of trials would repay its cost, or is needed to be safe."""
-        size = self.problem.size
-        if self.pool.size < 100 + 5 * size or plan.autocorrelation_time > 1.7:
-            return True
-        # Once the family fits, more trials remove only the noise in its parameters.
-        noise = 3 * size * (size + 8) / self.pool.size
-        removable = 0.4 if plan.mismatch > NEARLY_GAUSSIAN else min(0.4, noise)
-        if is_screenable(self.problem) and self.pool.size > 100 * size and plan.mismatch < 3:
-            removable = min(removable, 0.1)
-        price = self.round_size(turn + 1) * (self.problem.cost + self.density.cost)
-        return self._is_worth_shaping(plan) and removable * self._waste(plan) > price
+def _waste(problem: Problem, draft: Draft, plan: Plan) -> float:
+    """Return the seconds that a typical run would save under a perfect envelope."""
+    excess = plan.trials * plan.autocorrelation_time - 1.3
+    return problem.effort.typical_draws * (problem.cost + draft.density.cost) * excess
 
-    def refit(self, turn: int, flexible: bool) -> None:
-        """Fit to the pool: the bulks alone, or also the ``flexible`` families."""
-        problem, pool = self.problem, self.pool
-        most_rows = max(min(2500 + 1500 * turn, 7000), 60 * problem.size)
-        x, weights = pool.training(most_rows)
-        earlier = self.bulks
-        self.bulks = families.refit_bulks(earlier, x, weights)
-        candidates = [*self.core.components, *self.bulks.components, *self._covers]
-        if turn == 0:
-            candidates += [
-                t.widened(1, 1000.0) for t in earlier.components if isinstance(t, StudentT)
-            ]
-        if flexible and len(x) > 4 * problem.size + 20:
-            most = int(np.clip(8 + 6 * turn, 1, 3e4 / problem.size**2 + 1))
-            if problem.size <= families.MAX_TRANSPORT_SIZE:
-                split = self.is_hard and turn % 4 == 3
-                cells = fit_mixture(x, weights, 3) if split else self.bulks
-                candidates += families.transports(problem, cells, x, weights, turn)
-            if self.is_hard:
-                # Components go where the present envelope falls short.
-                excess = pool.logp - pool.log_density(self.density) - pool.log_evidence
-                x, weights = pool.training(most_rows, 0.5 * excess.clip(0, 6))
-            candidates += families.mixture_components(x, weights, self.bulks, most)
-        rows, weights = pool.judges()
-        if pool.size < 50:
-            # Too few trials carry weight to judge by, so move on with what is new.
-            fresh = candidates[len(self.core.components) :]
-            self.core = Mixture.of([(0.3, self.core), *((0.7 / len(fresh), c) for c in fresh)])
-        else:
-            stacked = families.stack(candidates, pool.x[rows], pool.logp[rows], weights, 64)
-            # A light mode must not vanish because few judges fell in it.
-            several = len(self.bulks.components) > 1
-            self.core = Mixture.of([(1.0, stacked), (0.02 * several, self.bulks)])
-        self._covers = []
-        self._assemble()
 
-    def _assemble(self) -> None:
-        # A region where suspects were seen keeps its cover, however little mass it seemed to hold.
-        guards = [(GUARD_SHARE, guard) for guard in self._guards[-3:]]
-        self.density = Mixture.of([(1.0, families.defended(self.core, self.bulks)), *guards])
+def _is_worth_shaping(problem: Problem, draft: Draft, plan: Plan) -> bool:
+    return 0.4 * _waste(problem, draft, plan) > _arithmetic(problem)
 
-    def _audit(self, plan: Plan, wide: bool = False) -> Plan:
-        """Weigh any suspect region, and cover it; return the plan for the envelope as it was."""
-        problem, pool = self.problem, self.pool
-        if wide:
-            self.draw(
-                self.density, int(min(0.12 / (problem.cost + 2 * self.density.cost), 40_000)) + 100
-            )
-        # Walkers look for weights that are high for any c, not only for a generous one.
-        level = min(plan.log_c, pool.log_evidence + np.log(4 * plan.mismatch))
-        found = [find_suspects(problem, self.density, level, pool, self.is_hard, self.rng)]
-        if self.is_hard and not wide:
-            found += [anneal(problem, self.density, level, pool, way, self.rng) for way in (1, -1)]
-        _log.debug("audit: %s suspects", [len(suspects) for suspects in found])
-        covers = [(1.0, cover(suspects, self.bulk)) for suspects in found if len(suspects)]
-        if not covers:
-            return self.plan() if wide else plan
-        self.explore(Mixture.of(covers))
-        audited = self.plan()
-        self._assemble()
-        return audited
 
-    def explore(self, covering: Mixture) -> None:
-        """Weigh a region that the envelope neglects, and offer its cover to the next refit."""
-        self._covers += covering.components
-        self._guards.append(covering)
-        self.draw(covering, self.round_size(2 * self.is_hard) // 2)
+def _is_worth_more(problem: Problem, pool: Pool, draft: Draft, plan: Plan, trials: int) -> bool:
+    """Say whether another round of trials would repay its cost, or is needed to be safe."""
+    size = problem.size
+    if pool.size < 100 + 5 * size or plan.autocorrelation_time > 1.7:
+        return True
+    # Once the family fits, more trials remove only the noise in its parameters.
+    noise = 3 * size * (size + 8) / pool.size
+    removable = 0.4 if plan.mismatch > problem.effort.nearly_gaussian else min(0.4, noise)
+    if is_screenable(problem) and pool.size > 100 * size and plan.mismatch < 3:
+        removable = min(removable, 0.1)
+    price = trials * (problem.cost + draft.density.cost)
+    saving = removable * _waste(problem, draft, plan)
+    return _is_worth_shaping(problem, draft, plan) and saving > price

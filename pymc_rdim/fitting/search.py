@@ -59,7 +59,7 @@ class Survey:
         return peak.laplace.squared_radius(self.problem.space.wrapped(x, peak.laplace.mean))
 
     def is_known(self, x: Array, logp: Array) -> Array:
-        """Say which points lie in the bulk of a known mode, no higher than it predicts."""
+        """Say which points lie within a known mode, no higher than it predicts."""
         size, known = self.problem.size, np.zeros(len(x), bool)
         for peak in self.peaks:
             if peak.regular:
@@ -112,7 +112,7 @@ def scatter(problem: Problem, rng: Rng, count: int) -> Array:
     """Return points spread over the prior at several scales, as a prior is often far too wide."""
     reference = problem.reference
     # The user's code is not sent far beyond the prior, where it may fail or be slow.
-    is_bold = problem.cost < 1e-2
+    is_bold = not problem.runs_user_code
     scale = rng.choice([1.0, 2.5 if is_bold else 1.0, 1.0, 0.6, 0.35, 0.15], (count, 1))
     decades = np.where(problem.space.is_transformed, 1.7, 3.5 if is_bold else 2.3)
     scale = np.where(problem.unbounded, 10 ** (decades * rng.random((count, 1)) - 1), scale)
@@ -134,7 +134,7 @@ def finite_points(problem: Problem, rng: Rng) -> tuple[Array, Array]:
     for attempt in range(1, 9):
         if np.isfinite(logp).any():
             return x, logp
-        count = problem.affordable(0.2, 250, 2e6 / size)
+        count = problem.affordable(0.2, min(250, 2e6 / size), 2e6 / size)
         near = problem.starts[rng.integers(len(problem.starts), size=count)]
         spread = 10 ** rng.uniform(-attempt, attempt / 3, (count, 1)) * problem.reference.scale
         more = [near + spread * rng.standard_normal(near.shape), scatter(problem, rng, count)]
@@ -145,6 +145,18 @@ def finite_points(problem: Problem, rng: Rng) -> tuple[Array, Array]:
         "and at thousands of points around it. Check the model with model.debug(), or give an "
         "initval where the density is positive."
     )
+
+
+def finite_start(problem: Problem, rng: Rng) -> Array:
+    """Return a point with positive density near the best start, but off any special value."""
+    x, logp = problem.starts, problem.log_density(problem.starts)
+    if not np.isfinite(logp).any():
+        x, logp = finite_points(problem, rng)
+    # Zero hides a coefficient's dependence on another, and is often a saddle.
+    reach = np.minimum(problem.reference.scale, 1) * ~problem.space.is_integer
+    nudges = np.outer([0.1, 0.01, 1e-4, 0], reach * rng.uniform(0.5, 1, problem.size))
+    near = x[logp.argmax()] + nudges * rng.choice([-1, 1], problem.size)
+    return near[np.isfinite(problem.log_density(near)).argmax()]
 
 
 def _first_frame(problem: Problem) -> Array:
@@ -178,7 +190,7 @@ def search(problem: Problem, x: Array, logp: Array, rng: Rng) -> Survey:
         several = sum(peak.compact for peak in survey.heavy) > 1
         rugged = len(survey.peaks) > 1
         seconds = 0.1 if several else 0.03 if rugged else 0.012
-        least = min(20 * size**2 + 80, 2000 if problem.cost >= 1e-2 else 200)
+        least = min(20 * size**2 + 80, 2000 if problem.runs_user_code else 200)
         count = problem.affordable(seconds, least, 1e6 / size)
         probes = np.concatenate(
             [scatter(problem, rng, count), _near_modes(survey, rng, count // 3)]
@@ -189,7 +201,7 @@ def search(problem: Problem, x: Array, logp: Array, rng: Rng) -> Survey:
         climbs = int(
             np.clip(
                 seconds / (problem.cost * 10 * size**2),
-                2 if size > 20 else 6 if problem.cost >= 1e-2 else 3,
+                2 if size > 20 else 6 if problem.runs_user_code else 3,
                 48,
             )
         )

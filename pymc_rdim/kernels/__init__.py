@@ -1,1 +1,1 @@
-"""The two transitions, as pure functions."""
+"""The transitions, as pure functions."""

@@ -20,7 +20,7 @@ def log_acceptance(current: Any, proposed: Any) -> Any:
     return np.minimum(0.0, np.maximum(0.0, proposed) - np.maximum(0.0, current))
 
 
-def transition(current: float, proposed: float, log_uniform: float) -> tuple[bool, float]:
+def transition(current: Any, proposed: Any, log_uniform: Any) -> tuple[Any, Any]:
     """Run the outer test once.
 
     Parameters

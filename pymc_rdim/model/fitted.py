@@ -13,13 +13,16 @@ from rich.live import Live
 
 from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.errors import ModelError
-from pymc_rdim.fitting.envelope import assess, fit, fits_target, with_constant
+from pymc_rdim.fitting.fit import fit
+from pymc_rdim.fitting.given import assess, bound, with_constant
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.model.given import GivenDensity
+from pymc_rdim.model.identity import is_fitted_to, stamped
 from pymc_rdim.model.problem import as_problem, check_repeatable
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array, Rng, serial_blas
 
+MAX_SIZE = 50_000
 QUIET_SECONDS = 2.0  # A fit that ends sooner shows nothing.
 
 
@@ -88,12 +91,19 @@ def fit_target(
     log_c: float | None = None,
     hints: Sequence[Array] = (),
     progressbar: bool = True,
+    is_vouched: bool = False,
 ) -> Fitted:
-    """Fit an envelope to a target, or check the one that the user gave."""
+    """Fit an envelope to a target, or check the one that the user gave.
+
+    One that ``is_vouched`` for is known to be from this model and data.
+    """
+    _refuse_too_large(target)
     before = target.evaluations
     with numerics(target), _progress(target, progressbar) as announce:
         problem, result = target.witness.around(
-            lambda: _fit(target, as_problem(target, hints, announce), rng, envelope, log_c),
+            lambda: _fit(
+                target, as_problem(target, hints, announce), rng, envelope, log_c, is_vouched
+            ),
             lambda fitted: _typical(fitted[1]),
         )
     if not (isinstance(envelope, Envelope) and result.report is envelope.report):
@@ -103,25 +113,24 @@ def fit_target(
 
 
 def _fit(
-    target: Target, problem: Problem, rng: Rng, envelope: Any, log_c: float | None
+    target: Target, problem: Problem, rng: Rng, envelope: Any, log_c: float | None, is_vouched: bool
 ) -> tuple[Problem, Envelope]:
     check_repeatable(target, problem, problem.starts[:1])
+    if isinstance(envelope, Envelope):
+        _refuse_other_space(envelope, target)
+        centred = replace(problem, angle_centre=envelope.angle_centre)
+        if is_vouched or is_fitted_to(envelope, target, centred):
+            return centred, with_constant(bound(envelope, centred), log_c)
+        starts = np.vstack([problem.starts, envelope.landmarks[:1, :-1]])
+        problem, envelope = replace(problem, starts=starts, head_start=envelope.density), None
     if envelope is None:
         result = with_constant(fit(problem, rng), log_c)
-    elif not isinstance(envelope, Envelope):
+    else:
         problem = replace(problem, angle_centre=np.zeros(problem.size))
         result = assess(problem, GivenDensity(target, envelope), log_c, rng)
-    else:
-        _refuse_other_space(envelope, target)
-        problem = replace(problem, angle_centre=envelope.angle_centre)
-        if fits_target(problem, envelope):
-            return problem, with_constant(envelope, log_c)
-        result = assess(problem, envelope.density, log_c, rng)
-        error = envelope.report.normaliser_mcse
-        result = replace(result, report=replace(result.report, normaliser_mcse=error))
     problem = replace(problem, angle_centre=result.angle_centre)
     check_repeatable(target, problem, result.landmarks[:, :-1])
-    return problem, result
+    return problem, stamped(result, target, problem)
 
 
 def _typical(envelope: Envelope) -> Array:
@@ -134,6 +143,18 @@ def _typical(envelope: Envelope) -> Array:
 
 def _silent(problem: Problem) -> Problem:
     return replace(problem, announce=lambda stage: None)
+
+
+def _refuse_too_large(target: Target) -> None:
+    space = target.space
+    if space.size > MAX_SIZE:
+        largest = max(space.coordinates, key=np.size)
+        raise ModelError(
+            f"The model has {space.size:,} coordinates, {largest.size:,} of them in "
+            f"{space.owners(np.isin(np.arange(space.size), largest))}. The limit is {MAX_SIZE:,}, "
+            "where a default run's draws alone take 1.6 GB. If the model is differentiable, use "
+            "NUTS (plain pm.sample()). Otherwise give this step some of the variables."
+        )
 
 
 def _refuse_other_space(envelope: Envelope, target: Target) -> None:

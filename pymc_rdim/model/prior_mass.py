@@ -13,7 +13,7 @@ from pytensor.graph.traversal import ancestors
 from pymc_rdim.backend.graph import calls_user_code
 from pymc_rdim.envelopes.density import Density
 from pymc_rdim.errors import ImproperPosteriorError, ModelError
-from pymc_rdim.fitting.envelope import fit
+from pymc_rdim.fitting.fit import fit
 from pymc_rdim.model import laws
 from pymc_rdim.model.constants import CONSTRAINED, Gap, log_constant
 from pymc_rdim.model.laws import fixed_value, kind

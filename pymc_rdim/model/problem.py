@@ -1,6 +1,7 @@
 """A target as the fit sees it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,11 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_rdim.errors import ModelError
 from pymc_rdim.fitting.checks import refuse_noise
+from pymc_rdim.fitting.effort import Effort
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.model.initial import initial_point
 from pymc_rdim.model.reference import prior_draws, reference_density
+from pymc_rdim.model.structure import GraphSplit, Pieces, splits
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
 
@@ -43,8 +46,11 @@ def as_problem(
         unbounded=unbounded,
         prior_draws=draws,
         is_nested=_is_nested(target),
-        gradient=target.gradient,
-        terms=target.elementwise,
+        value_and_gradient=target.value_and_gradient,
+        terms=Pieces(target),
+        splits=partial(splits, target, Effort.shared_size),
+        split_at=partial(GraphSplit, target),
+        runs_user_code=target.is_opaque,
         announce=announce,
     )
 

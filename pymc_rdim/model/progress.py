@@ -10,7 +10,8 @@ import numpy as np
 from pymc_rdim.calls.checkpoint import Checkpoint
 from pymc_rdim.calls.evaluator import NotStored, digest
 from pymc_rdim.calls.tasks import Row
-from pymc_rdim.chains.independence import Draws, IndependenceChain
+from pymc_rdim.chains.hybrid import Chain, new_chain
+from pymc_rdim.chains.independence import Draws
 from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.model.fitted import Fitted
 from pymc_rdim.numerics import Array, Rng
@@ -78,7 +79,7 @@ class Chains:
         self._rounds = [] if checkpoint is None else list(_rounds(checkpoint, self._name))
         self._written = len(self._rounds)
         self.unread = [(made.evaluations, batches) for made, batches in self._rounds]
-        self._chains: list[IndependenceChain] = []
+        self._chains: list[Chain] = []
         self._origin, self._least_batch = 0, fitted.least_batch
 
     def read(self, most: int) -> list[Draws]:
@@ -106,7 +107,7 @@ class Chains:
             self._written += 1
         return batches
 
-    def _caught_up(self) -> list[IndependenceChain]:
+    def _caught_up(self) -> list[Chain]:
         """Return chains that stand where the stored draws end."""
         if self._rounds:
             target, last = self._fitted.target, self._rounds[-1][0]
@@ -121,7 +122,7 @@ class Chains:
                 target.budget, target.evaluations = budget, last.evaluations
         return self._made(len(self._rounds), self._fitted.least_batch)
 
-    def _replayed(self, origin: int, least_batch: int) -> list[IndependenceChain]:
+    def _replayed(self, origin: int, least_batch: int) -> list[Chain]:
         """Bring chains to the very state that they had, random numbers included."""
         chains = self._made(origin, least_batch)
         for made, batches in self._rounds[origin:]:
@@ -131,7 +132,7 @@ class Chains:
                     raise NotStored
         return chains
 
-    def _made(self, origin: int, least_batch: int) -> list[IndependenceChain]:
+    def _made(self, origin: int, least_batch: int) -> list[Chain]:
         self._origin, self._least_batch = origin, least_batch
         problem, envelope, chains = self._fitted.problem, self._fitted.envelope, []
         for i, rng in enumerate(self._rngs):
@@ -139,7 +140,7 @@ class Chains:
                 # Random numbers that the stored draws cannot have used.
                 seeds = rng.bit_generator.seed_seq
                 rng = np.random.default_rng([seeds.entropy, origin, i])  # type: ignore[attr-defined]
-            chains.append(IndependenceChain(problem, envelope, rng, least_batch))
+            chains.append(new_chain(problem, envelope, rng, least_batch))
             if origin:
                 chains[-1].restart(self._rounds[origin - 1][1][i]["x"][-1])
         return chains

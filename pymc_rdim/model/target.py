@@ -15,7 +15,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import scipy
-from pymc.logprob.transforms import CircularTransform, LogTransform
+from pymc.logprob.transforms import LogTransform
 from pymc.logprob.utils import ParameterValueError
 from pymc.pytensorf import find_rng_nodes
 from pytensor.graph.basic import Variable
@@ -121,7 +121,9 @@ class Target:
             names=tuple(v.name for v in variables),
             shapes=tuple(self.point[v.name].shape for v in variables),
             dtypes=tuple(v.dtype for v in variables),
-            angles=tuple(v.name for v in variables if self._has(v, CircularTransform)),
+            angles=tuple(
+                v.name for v in variables if getattr(self.transform(v), "name", "") == "circular"
+            ),
         )
         self._data: list[Variable] = []
         self.watch([*terms.values(), *model.free_RVs])
@@ -148,8 +150,7 @@ class Target:
             (IndexError,) if stage[0] in self.foreign and "float" not in stage[0].dtype else ()
             for stage in self.staged_factors()
         ]
-        for name in ("_gradient", "_elements"):
-            self.__dict__.pop(name, None)
+        self.__dict__.pop("_gradient", None)
 
     def _total(self, terms: Sequence[Variable]) -> Variable:
         return added([term.sum(dtype="float64") for term in terms]) if self.fault else total(terms)
@@ -314,7 +315,7 @@ class Target:
         return self._through(self._stages[: len(self._stages) - self.is_opaque], x) > -np.inf
 
     def _through(self, stages: Sequence[Evaluable], x: Array) -> Array:
-        finite = np.isfinite(x).all(axis=1)
+        finite = self.space.holds(x)
         result, rows = np.where(finite, 0.0, -np.inf), np.flatnonzero(finite)
         values = self.space.split(x if len(rows) == len(x) else x[rows])
         for stage, tolerated in zip(stages, self._tolerated, strict=False):
@@ -449,7 +450,7 @@ class Target:
     def _differentiated(
         self, program: Evaluable, x: Array, prior: Array, tolerated: tuple[type[Exception], ...]
     ) -> tuple[Array, Array]:
-        allowed = np.isfinite(x).all(axis=1) & (prior > -np.inf)
+        allowed = self.space.holds(x) & (prior > -np.inf)
         if not (allowed.all() and len(x)):
             logp, gradient = np.where(np.isnan(prior), np.nan, -np.inf), np.zeros(x.shape)
             if allowed.any():
@@ -465,23 +466,6 @@ class Target:
                 logp = np.where(logp > -np.inf, self._added(logp, part), logp)
         gradient[~np.isfinite(logp)] = 0.0
         return logp, gradient
-
-    def gradient(self, x: Array) -> Array | None:
-        """Return the gradient at each row, or None if there is none."""
-        both = self.value_and_gradient(x)
-        return None if both is None else both[1]
-
-    @cached_property
-    def _elements(self) -> tuple[Evaluable, int]:
-        program = self.program(list(self.terms.values()))
-        start = self.space.split(self.space.flatten(self.point)[None])
-        return program, sum(output.size for output in program(start, self.context))
-
-    def elementwise(self, x: Array) -> Array:
-        """Return every element of every term, with shape (row, element)."""
-        program, size = self._elements
-        self.evaluations += len(x)
-        return self.evaluate(program, self.space.split(x), (size,))
 
 
 class _GraphFailed(LikelihoodError):

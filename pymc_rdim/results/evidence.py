@@ -11,13 +11,12 @@ import pandas as pd
 from pymc_rdim.numerics import Array, normalise
 from pymc_rdim.results import statistics
 from pymc_rdim.results.diagnostics import disagreement, mean_ratio
-from pymc_rdim.results.problems import rejection_problems
+from pymc_rdim.results.problems import is_hybrid, rejection_problems
 
 MIN_DRAWS = 100
 MAX_MCSE = 0.1
+MIN_OVERLAP = 0.02
 MAX_SHARE_OF_VARIANCE = 0.5
-VARYING_PREFIX = "rdim_varying_constant_"
-UNKNOWN_PREFIX = "rdim_unknown_constant_"
 
 
 @dataclass(frozen=True)
@@ -82,10 +81,14 @@ def log_marginal_likelihood(idata: Any) -> Evidence:
         )
     sums, trials = stats["rdim_log_ratio_sum"].ravel(), stats["rdim_n_trials"].ravel()
     sums, trials = sums[trials > 0], trials[trials > 0]
-    estimate, mcse = mean_ratio(sums, trials)
+    if is_hybrid(stats):
+        estimate, mcse, doubts = _bridged(stats)
+    else:
+        estimate, mcse = mean_ratio(sums, trials)
+        doubts = _noise_reasons(sums, trials, estimate, mcse)
     problems = rejection_problems(stats)
     reasons = [text for kind, text in problems.items() if kind not in ("sticky", "nan")]
-    reasons += disagreement(stats) + _noise_reasons(sums, trials, estimate, mcse)
+    reasons += disagreement(stats) + doubts
     log_prior_mass, prior_mcse = (
         stats["rdim_log_prior_mass"].flat[0],
         stats["rdim_constants_mcse"].max(),
@@ -106,14 +109,14 @@ def _named(stats: statistics.Statistics, prefix: str) -> str:
 
 def _constant_reasons(stats: statistics.Statistics) -> list[str]:
     reasons = []
-    if varying := _named(stats, VARYING_PREFIX):
+    if varying := _named(stats, statistics.VARYING_PREFIX):
         reasons.append(
             f"The density of {varying} lacks a normalising constant that depends on other "
             "variables, so it cannot be divided out. Put the constant in the logp, or fix the "
             "parameter: for ICAR, use sigma=1 and multiply the variable by the scale."
         )
     # Runs saved by version 0.1 name no variable.
-    if (unknown := _named(stats, UNKNOWN_PREFIX)) or not varying:
+    if (unknown := _named(stats, statistics.UNKNOWN_PREFIX)) or not varying:
         reasons.append(
             f"The density of {unknown or 'the prior'} is not known to be normalised, and its "
             "constant could not be found; the estimate leaves it out. Use PyMC's distributions "
@@ -121,6 +124,27 @@ def _constant_reasons(stats: statistics.Statistics) -> list[str]:
             "likelihood yourself, write it as a Potential."
         )
     return reasons
+
+
+def _bridged(stats: statistics.Statistics) -> tuple[float, float, list[str]]:
+    """Estimate from trials and draws together, as Chib and Jeliazkov (2005) do.
+
+    The evidence is c times the inner loop's acceptance rate, over the draws' mean of min(1, 1/w).
+    Both are bounded, so no rare trial carries it; the draws must come where the trials do.
+    """
+    from arviz_stats.base import array_stats
+
+    trials = stats["rdim_n_trials"][:, stats["rdim_n_trials"].all(axis=0)]
+    overlap = np.exp(-stats["rdim_log_weight"].clip(0, 700))
+    estimate = stats["rdim_log_c"].mean() - np.log(trials.mean() * overlap.mean())
+    if trials.size < MIN_DRAWS:
+        return estimate, np.nan, [f"{trials.size} draws are too few to judge the error."]
+    error = array_stats.mcse(overlap, method="mean") if np.ptp(overlap) else 0.0
+    mcse = np.hypot(error / overlap.mean(), trials.std() / trials.mean() / np.sqrt(trials.size))
+    if overlap.mean() > MIN_OVERLAP and mcse < MAX_MCSE:
+        return float(estimate), float(mcse), []
+    reason = "No envelope fits this posterior: local moves made the draws, but give no evidence."
+    return float(estimate), float(mcse), [reason]
 
 
 def _noise_reasons(sums: Array, trials: Array, estimate: float, mcse: float) -> list[str]:

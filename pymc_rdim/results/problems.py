@@ -11,6 +11,7 @@ from pymc_rdim.results.statistics import Statistics
 MAX_UNREACHED_MASS = 0.005
 MAX_AUTOCORRELATION_TIME = 4.0
 MAX_NAN_SHARE = 0.5
+MAX_DIVERGING_SHARE = 0.005
 
 _REMEDY = (
     "If the model is differentiable, use NUTS (plain pm.sample()). Otherwise reparameterise it "
@@ -49,13 +50,39 @@ def rejection_problems(stats: Statistics) -> dict[str, str]:
     found = fit_problems(
         np.max(stats["rdim_unreached_mass"]), bool(np.all(stats["rdim_search_complete"]))
     )
+    trials, nans = stats["rdim_n_trials"].sum(), stats["rdim_n_nan"].sum()
+    if trials > 100 and nans > MAX_NAN_SHARE * trials and not is_hybrid(stats):
+        found["nan"] = (
+            f"{nans / trials:.0%} of the trials gave NaN and counted as zero density. A solver "
+            "may be failing where the posterior has mass: mend it, or exclude that region in the "
+            "prior."
+        )
+    if (share := stats["rdim_diverging"].mean()) > MAX_DIVERGING_SHARE:
+        found["diverging"] = (
+            f"Local moves diverged in {share:.1%} of the draws, so they may not enter a narrow "
+            "part of the posterior, such as a funnel's neck. Reparameterise the model."
+        )
+    # Where local moves carry the chain, its stays and its reach mean nothing.
+    is_carried = is_hybrid(stats) and np.isnan(stats["rdim_unreached_mass"]).all()
+    return found if is_carried else found | _stay_problems(stats)
+
+
+def is_hybrid(stats: Statistics) -> bool:
+    """Say whether local moves were cycled with the rejection step on a whole model."""
+    return bool(
+        np.all(stats["rdim_whole_model"]) and np.isfinite(stats["rdim_walk_acceptance"]).any()
+    )
+
+
+def _stay_problems(stats: Statistics) -> dict[str, str]:
+    found = {}
     draws, lengths = stats["rdim_accepted"].shape[1], stays(stats["rdim_accepted"])
     tolerated = max(30, 0.03 * draws)
     heaviest = np.max(stats["rdim_candidate_log_weight"])
     # Under a very low c every weight is high, and only their spread matters.
     heaviest -= max(0.0, np.median(stats["rdim_candidate_log_weight"]))
     time = (lengths**2).sum() / lengths.sum()
-    is_whole = np.all(stats["rdim_whole_model"])
+    is_whole = np.all(stats["rdim_whole_model"]) and not is_hybrid(stats)
     if lengths.max() > tolerated or (is_whole and heaviest > np.log(2 * tolerated)):
         found["heavy"] = (
             f"The envelope is too thin somewhere: a chain stayed {lengths.max()} draws at one "
@@ -67,13 +94,6 @@ def rejection_problems(stats: Statistics) -> dict[str, str]:
         found["sticky"] = (
             f"The outer test rejects so often that about {time:.0f} draws count as one, because "
             f"the envelope fits poorly or c is low. Take more draws. {_REMEDY}"
-        )
-    trials, nans = stats["rdim_n_trials"].sum(), stats["rdim_n_nan"].sum()
-    if trials > 100 and nans > MAX_NAN_SHARE * trials:
-        found["nan"] = (
-            f"{nans / trials:.0%} of the trials gave NaN and counted as zero density. A solver "
-            "may be failing where the posterior has mass: mend it, or exclude that region in the "
-            "prior."
         )
     return found
 

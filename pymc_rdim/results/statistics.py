@@ -19,6 +19,8 @@ REJECTION: dict[str, type] = {
     "rdim_candidate_log_weight": float,
     "rdim_log_ratio_sum": float,
     "rdim_walk_acceptance": float,
+    "rdim_path_length": int,
+    "rdim_diverging": bool,
     "rdim_log_c": float,
     "rdim_unreached_mass": float,
     "rdim_search_complete": bool,
@@ -34,6 +36,8 @@ INVOLUTIVE: dict[str, type] = {
 }
 # Statistics hold only numbers, so the name of a variable travels as the name of one.
 IMPROPER_PREFIX = "rdim_improper_prior_"
+VARYING_PREFIX = "rdim_varying_constant_"
+UNKNOWN_PREFIX = "rdim_unknown_constant_"
 
 
 def group(idata: Any, name: str) -> Any:
@@ -68,6 +72,10 @@ def read(idata: Any, prefix: str) -> list[Statistics]:
 def read_rejection(idata: Any) -> list[Statistics]:
     """Return the statistics of each rejection step, or raise if there are none or some are gone."""
     steps = read(idata, "rdim_")
+    for step in steps:
+        # Runs that were stored before these were recorded had neither.
+        for name in ("rdim_path_length", "rdim_diverging"):
+            step.setdefault(name, np.zeros_like(next(iter(step.values())), REJECTION[name]))
     missing = [name for name in REJECTION if not steps or name not in steps[0]]
     if missing:
         raise ValueError(

@@ -1,5 +1,6 @@
 """What the steps share: PyMC's life cycle, points, statistics and the progress bar."""
 
+import multiprocessing
 import os
 import uuid
 from array import array
@@ -91,6 +92,7 @@ class Step(VersionedStep):
         self._in_sample = self._started = False
         self._chains_run: set[tuple[Any, ...]] = set()
         self._build()
+        self._said = self._target.fault
 
     def _new_target(self, executor: Any = None) -> Target:
         # A forked worker that builds again has only a dead copy of the executor.
@@ -151,6 +153,12 @@ class Step(VersionedStep):
         # Bytes, because a worker's point is shared memory that is overwritten.
         held = self._bytes(point)
         values, stats = self._advance(point, held != self._held)
+        # A worker's log reaches nobody, so the parent must be told.
+        if (
+            self._target.fault not in (None, self._said)
+            and multiprocessing.current_process().daemon
+        ):
+            self._warn({"density": str(self._target.fault)})
         if values is None:
             self._held = held
         else:

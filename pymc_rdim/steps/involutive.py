@@ -1,6 +1,5 @@
 """Metropolis-Hastings as an involution on an expanded space."""
 
-import multiprocessing
 from collections import deque
 from collections.abc import Callable, Iterator
 from math import exp, inf
@@ -87,7 +86,6 @@ class InvolutiveMH(Step):
         with numerics(target):
             self._built_move = target.witness.around(self._move, self._typical)
             self._link()
-        self._said = None if multiprocessing.current_process().daemon else target.fault
         space = target.space
         self._layout = list(zip(space.names, space.slices, space.shapes, space.dtypes, strict=True))
 
@@ -141,8 +139,6 @@ class InvolutiveMH(Step):
         if self._fault != self._target.fault:
             self._link()
             moved = True
-        if self._fault and multiprocessing.current_process().daemon and self._fault != self._said:
-            self._warn({"density": self._fault})
         if self._proposal.others:
             held = b"".join([np.asarray(point[v.name]).tobytes() for v in self._proposal.others])
             moved, self._others_held = moved or held != self._others_held, held

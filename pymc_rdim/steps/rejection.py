@@ -9,18 +9,17 @@ import numpy as np
 import pymc as pm
 
 from pymc_rdim.backend.graph import calls_user_code
-from pymc_rdim.chains.block import ConditionalChain
-from pymc_rdim.chains.independence import Draws, IndependenceChain, burn_in
+from pymc_rdim.chains.block import BlockChain
+from pymc_rdim.chains.hybrid import new_chain
+from pymc_rdim.chains.independence import Draws, burn_in
 from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.fitting.block_adaptation import unadapted
-from pymc_rdim.fitting.constant import UNREACHED
-from pymc_rdim.fitting.envelope import reveals_mass
+from pymc_rdim.fitting.given import reveals_mass
 from pymc_rdim.model.constants import Gap
 from pymc_rdim.model.fitted import Fitted, checked_log_c, fit_target, numerics
 from pymc_rdim.model.prior_mass import PriorMass, prior_mass
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
-from pymc_rdim.results.evidence import UNKNOWN_PREFIX, VARYING_PREFIX
 from pymc_rdim.results.problems import fit_problems, rejection_problems
 from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
 
@@ -29,8 +28,8 @@ _log = logging.getLogger("pymc.rdim")
 BLOCK_TUNE = 600
 _GAP_PREFIXES = {
     Gap.IMPROPER: statistics.IMPROPER_PREFIX,
-    Gap.VARYING: VARYING_PREFIX,
-    Gap.UNKNOWN: UNKNOWN_PREFIX,
+    Gap.VARYING: statistics.VARYING_PREFIX,
+    Gap.UNKNOWN: statistics.UNKNOWN_PREFIX,
 }
 
 
@@ -101,7 +100,14 @@ class RejectionIndependenceMH(Step):
         "rdim_dominated": ("Dominated", ".0%"),
     }
 
-    _WATCHED = ("rdim_accepted", "rdim_candidate_log_weight", "rdim_n_trials", "rdim_n_nan")
+    _WATCHED = (
+        "rdim_accepted",
+        "rdim_candidate_log_weight",
+        "rdim_n_trials",
+        "rdim_n_nan",
+        "rdim_walk_acceptance",
+        "rdim_diverging",
+    )
 
     def __init__(
         self,
@@ -185,16 +191,13 @@ class RejectionIndependenceMH(Step):
                 return
             fitted = self._fitted_for(point)
             self._constants = run_statistics(fitted, self._mass)
-            self._chain = IndependenceChain(
-                fitted.problem, fitted.envelope, self.rng, fitted.least_batch
-            )
+            self._chain = new_chain(fitted.problem, fitted.envelope, self.rng, fitted.least_batch)
             self._chain.restart(target.space.flatten(point))
         self._held = self._bytes(point)
         if self._in_sample:
             self._ahead = 512 if workers else fitted.problem.affordable(0.05, 16, 2048)
-            # A start has no claim to be kept, and one far in a tail would hold the chain for long.
-            if self._given is None and (self.tune or self._chain.log_weight > np.log(UNREACHED)):
-                self._chain.log_weight = -np.inf
+            if self._given is None or fitted.envelope.is_hybrid:
+                self._chain.forget_start(unless_dominated=not self.tune)
 
     def _fitted_for(self, point: Point) -> Fitted:
         """Take a chain's start as a hint, and fit again if it leads to mass that was missed."""
@@ -225,9 +228,7 @@ class RejectionIndependenceMH(Step):
 
         set_others([target.point[variable.name] for variable in target.others])
         start = unadapted(problem, self.envelope, self.rng, is_given=not self._adapts)
-        self._chain = ConditionalChain(
-            problem, start, set_others, self.rng, self._adapts, self._log_c
-        )
+        self._chain = BlockChain(problem, start, set_others, self.rng, self._adapts, self._log_c)
 
     def _advance(self, point: Point, moved: bool) -> tuple[Point | None, Stats]:
         self._count += 1

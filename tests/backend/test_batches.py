@@ -319,4 +319,4 @@ def test_the_gradient_matches_pymc():
     x = np.array([[0.1, 0.2, 0.3], [1.0, -1.0, 2.0]])
     target = Target(model, model.value_vars)
     expected = model.compile_dlogp()(dict(zip(target.space.names, x[1], strict=True)))
-    np.testing.assert_allclose(target.gradient(x)[1], expected)
+    np.testing.assert_allclose(target.value_and_gradient(x)[1][1], expected)

@@ -13,6 +13,7 @@ import pytensor.tensor as pt
 import pytest
 
 from pymc_rdim import LikelihoodError, black_box, sampling
+from pymc_rdim.chains.independence import IndependenceChain
 from pymc_rdim.model import progress
 from tests.support import (
     Recorder,
@@ -213,14 +214,14 @@ def act_as_a_later_release(monkeypatch):
     """Make the fit and the chains ask for other points, and add a statistic."""
     fit = sampling.fit_target
 
-    class Chain(progress.IndependenceChain):
+    class Chain(IndependenceChain):
         def __init__(self, problem, envelope, rng, least_batch):
             super().__init__(problem, envelope, rng.spawn(7)[-1], least_batch)
 
         def run(self, count, later=0):
             return super().run(count, later) | {"added": np.ones(count)}
 
-    monkeypatch.setattr(progress, "IndependenceChain", Chain)
+    monkeypatch.setattr(progress, "new_chain", Chain)
     monkeypatch.setattr(sampling, "fit_target", lambda t, rng, *a: fit(t, rng.spawn(7)[-1], *a))
 
 

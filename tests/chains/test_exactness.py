@@ -8,6 +8,8 @@ import pytest
 from scipy import stats
 
 from pymc_rdim import RejectionIndependenceMH, fit_envelope
+from pymc_rdim.envelopes.ellipsoid import Ellipsoid
+from pymc_rdim.envelopes.moves import LocalMove
 from pymc_rdim.kernels import rejection
 from tests.support import (
     ALPHA,
@@ -75,7 +77,9 @@ def test_the_hybrid_kernel_is_exact(is_correct):
     with pm.Model():
         pm.Normal("x")
         given = RejectionIndependenceMH(envelope=stats.norm(-1, 1.3), log_c=0.0).envelope
-        idata = drive(draws=700, envelope=replace(given, walk_factor=np.eye(1)))
+        population = np.random.default_rng(0).normal(size=(64, 1))
+        move = LocalMove(population, Ellipsoid.upright(np.zeros(1), np.ones(1)), stride=0.1)
+        idata = drive(draws=3000, envelope=replace(given, move=move))
     assert 0.3 < values(idata, "rdim_walk_acceptance").mean() < 1
     assert (error_in_sigmas(values(idata, "x"), 0) < SIGMAS) == is_correct
 

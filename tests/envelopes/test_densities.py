@@ -9,9 +9,9 @@ from pymc_rdim.envelopes.density import Mixture
 from pymc_rdim.envelopes.linear import Linear
 from pymc_rdim.envelopes.screened import Screened, Surrogate
 from pymc_rdim.envelopes.student import Independent, StudentT
-from pymc_rdim.fitting.screen import normalised
-from pymc_rdim.fitting.students import fit_student
-from pymc_rdim.fitting.transport import fit_oblique, fit_triangular
+from pymc_rdim.fitting.families.screen import normalised
+from pymc_rdim.fitting.families.students import fit_student
+from pymc_rdim.fitting.families.transport import fit_oblique, fit_triangular
 from pymc_rdim.model.problem import as_problem
 from pymc_rdim.model.target import Target
 from tests.support import SIGMAS, drive, scale_model, values

@@ -1,7 +1,5 @@
 """One seed of each case in the gauntlet, and what the fit refuses."""
 
-import logging
-
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -141,18 +139,15 @@ def test_a_noisy_likelihood_is_refused():
         fit_envelope(model=simulator_model(lambda x: -x @ x + rng.normal(0, 0.1)))
 
 
-def test_a_thousand_coupled_dimensions_are_sent_to_nuts():
-    with pm.Model(), pytest.raises(ModelError, match="use NUTS"):
-        pm.Potential("chain", -pt.abs(pt.diff(pm.Laplace("x", 0, 1, shape=1000))).sum())
+def test_a_model_past_the_limit_is_refused():
+    with pm.Model(), pytest.raises(ModelError, match=r"100,000 of them in 'x'.*use NUTS"):
+        pm.Normal("x", pm.Normal("mean"), shape=100_000)
         RejectionIndependenceMH()
 
 
 @pytest.mark.pymc6_only
-def test_an_envelope_that_stays_poor_is_announced_and_cycled_with_a_walk(caplog):
-    with pm.Model(), caplog.at_level(logging.WARNING):
+def test_a_posterior_that_local_moves_cannot_cross_is_refused():
+    with pm.Model(), pytest.raises(ModelError, match="sample_smc"):
         x = pm.Normal("x", 0, 2, shape=70)
         pm.Potential("chain", -20 * ((x[1:] - pt.sin(3 * x[:-1])) ** 2).sum())
-        idata = run(RejectionIndependenceMH(), 30, tune=0, chains=1)
-    assert "NUTS" in caplog.text
-    assert not diagnose(idata).ok
-    assert values(idata, "rdim_walk_acceptance").mean() > 0
+        RejectionIndependenceMH()

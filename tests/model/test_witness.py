@@ -75,7 +75,7 @@ def test_a_graph_that_cannot_be_built_falls_back(monkeypatch, said):
     assert_standard(pymc_rdim.sample(300, model=model, random_seed=0, progressbar=False))
     assert said() == 1
     target = cloudpickle.loads(cloudpickle.dumps(Target(model, model.value_vars)))
-    np.testing.assert_allclose(target.gradient(np.array([[1.0, 3.0]])), [[-1, -4]])
+    np.testing.assert_allclose(target.value_and_gradient(np.array([[1.0, 3.0]]))[1], [[-1, -4]])
 
 
 @pytest.fixture

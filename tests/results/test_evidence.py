@@ -180,7 +180,6 @@ NARROW = {
 }
 
 
-@pytest.mark.xfail(reason="Target does not yet ask Space.holds", run=False)
 @pytest.mark.parametrize("name", NARROW)
 def test_values_outside_a_dtype_have_no_density(name):
     build, mean = NARROW[name]

@@ -42,13 +42,15 @@ class Conditional:
     """A base density, moved and stretched by regressions on the other variables.
 
     c is π/h at a few fixed points of the base, times ``exp(offset)``. So it follows the scale of
-    π exactly, and like h it never depends on the block's own value.
+    π exactly, and like h it never depends on the block's own value. ``population`` holds draws
+    from the base, for local moves.
     """
 
     base: Density
     centre: Array
     scale: Array
     anchors: Array
+    population: Array
     offset: float
     needs_walk: bool
     input_centre: Array | None = None

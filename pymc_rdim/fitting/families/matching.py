@@ -1,16 +1,18 @@
-"""Integrating the groups out of a hierarchy, and describing them given φ."""
+"""Matching a normal to each group of a hierarchy, to integrate it out and to describe it."""
 
 from collections.abc import Callable
 
 import numpy as np
 
 from pymc_rdim.envelopes.features import Regression
-from pymc_rdim.envelopes.grouped import Classes, Effects
+from pymc_rdim.envelopes.grouped import Effects
 from pymc_rdim.envelopes.shapes import LOG_STRETCH, NODES, Shapes
 from pymc_rdim.fitting.groups import Groups
-from pymc_rdim.numerics import Array, Rng, log_sum_exp
+from pymc_rdim.numerics import Array, Rng
 
 SPACING = 1.2  # Standard deviations between the points of a difference; wide, to see skew.
+FINE_SPACING, WALL = 0.02, 2.5  # A wall drops this many times as far as the parabola does.
+MAX_SWEEPS, MAX_FALL = 50, 20.0
 
 # Fits targets of shape (..., row), with a precision for each row.
 Regress = Callable[[Array, Array | float], Regression]
@@ -22,49 +24,6 @@ def _in_blocks(
     step = max(1, 2**15 // size)
     results = [function(shared[i : i + step]) for i in range(0, len(shared), step)]
     return [np.concatenate(column) for column in zip(*results, strict=True)]
-
-
-class Enumerator:
-    """Sums over the levels of one bounded integer in each group."""
-
-    roughness = 0.0
-
-    def __init__(self, groups: Groups) -> None:
-        self.groups, reference, first = groups, groups.problem.reference, groups.members[0, 0]
-        self._lowest = int(np.ceil(reference.centre[first] - reference.scale[first]))
-        self.evaluations = round(2 * reference.scale[first])
-
-    def _terms(self, shared: Array) -> tuple[Array]:
-        shape = (len(shared), self.groups.members.size, 1)
-        levels = (np.full(shape, self._lowest + level) for level in range(self.evaluations))
-        return (np.stack([self.groups.terms(shared, level) for level in levels], axis=1),)
-
-    def log_marginal(self, shared: Array) -> Array:
-        """Return the log density of each row of φ."""
-        (terms,) = _in_blocks(self._terms, shared, self.groups.members.size)
-        return log_sum_exp(terms[..., :-1], axis=1).sum(axis=1) + terms[:, 0, -1]
-
-    def conditional(
-        self, design: Array, centre: Array, regress: Regress, rng: Rng
-    ) -> Classes | None:
-        """Return the groups' density given φ, or None if their range changes with φ."""
-        groups = self.groups
-        (terms,) = _in_blocks(self._terms, design, groups.members.size)
-        x = np.empty((len(design), groups.problem.size))
-        x[:, groups.shared], x[:, groups.members[0]] = (
-            design,
-            self._lowest + terms[..., :-1].argmax(axis=1),
-        )
-        for outside in (self._lowest - 1, self._lowest + self.evaluations):
-            moved = x.copy()
-            moved[np.arange(len(x)), rng.choice(groups.members[0], len(x))] = outside
-            if np.isfinite(groups.problem.log_density(moved)).any():
-                return None
-        # Log odds are smooth in φ, as probabilities are not.
-        typical = groups.members.size, np.median(terms[..., :-1], axis=0).argmax(axis=0)
-        logits = terms[..., :-1] - terms[:, typical[1], np.arange(typical[0])][:, None]
-        logits = np.where(np.isfinite(logits), logits, -100.0)
-        return Classes(self._lowest, self.evaluations, regress(np.moveaxis(logits, 0, -1), 1.0))
 
 
 class NormalMatcher:
@@ -81,6 +40,21 @@ class NormalMatcher:
         self._frame = (
             0.3 * groups.problem.reference.scale[members][..., None] * np.eye(self._effects)
         )
+
+        self._spacing = np.full(len(members), FINE_SPACING)
+        self._spacing = self._widest_spacing(start[None, groups.shared])
+
+    def _widest_spacing(self, shared: Array) -> Array:
+        """Return a spacing for each group that keeps its differences off any steep wall."""
+        (centre,), (frame,), _ = self._newton(shared, self._centre, self._frame)
+        spacings = SPACING / 2.0 ** np.arange(6)
+        steps = np.einsum("s,k,gab->skbga", spacings, [1, -1], frame).reshape(-1, *centre.shape)
+        logp = self.groups.terms(
+            shared.repeat(len(steps) + 1, 0), centre + np.r_[0 * steps[:1], steps]
+        )
+        drops = (logp[0] - logp[1:])[:, :-1].reshape(len(spacings), -1, len(centre)).max(axis=1)
+        is_walled = ~(drops < WALL * spacings[:, None] ** 2 / 2)
+        return np.r_[spacings, FINE_SPACING][is_walled.cumprod(axis=0).sum(axis=0)]
 
     def _solve(self, shared: Array) -> tuple[Array, Array, Array]:
         centre, frame, log_masses = self._newton(shared, self._centre, self._frame)
@@ -109,17 +83,12 @@ class NormalMatcher:
         lower = np.tril_indices(self._effects, -1)
         return Effects(
             self._effects,
-            self._locations(regress, locations.T, diagonal, solved),
+            # Groups shrink alike, so one precision for each φ serves all.
+            regress(locations.T, solved * np.exp(-2 * np.log(diagonal).mean(axis=(0, 1)))),
             regress(np.log(diagonal), solved),
             regress(frames[:, :, lower[0], lower[1]].T / diagonal[lower[0]], solved),
             self._shapes(centre, *typical[:2]),
         )
-
-    def _locations(
-        self, regress: Regress, found: Array, scales: Array, solved: Array
-    ) -> Regression:
-        """Regress the modes on φ. Groups shrink alike, so one precision for each φ serves all."""
-        return regress(found, solved * np.exp(-2 * np.log(scales).mean(axis=(0, 1))))
 
     def _is_unimodal(
         self, shared: Array, found: Array, frame: Array, masses: Array, rng: Rng
@@ -162,41 +131,60 @@ class NormalMatcher:
         log_masses = np.full((len(shared), groups + 1), -np.inf)
         left, right = np.triu_indices(effects, 1)
         unit = np.eye(effects)
-        stencil = SPACING * np.vstack([np.zeros(effects), unit, -unit, unit[left] + unit[right]])
-        rows = np.arange(len(shared))
-        for sweep in range(50):
-            points = centre[rows] + np.einsum("rgab,sb->srga", frame[rows], stencil)
+        stencil = np.vstack([np.zeros(effects), unit, -unit, unit[left] + unit[right]])
+        rows, spacing = np.arange(len(shared)), self._spacing[:, None]
+        last_centre, last_logp = centre.copy(), np.full(shape[:2], -np.inf)
+        for sweep in range(MAX_SWEEPS):
+            points = centre[rows] + spacing * np.einsum("rgab,sb->srga", frame[rows], stencil)
             terms = self.groups.terms(
                 np.tile(shared[rows], (len(stencil), 1)), np.concatenate(points)
             )
             terms = terms.reshape(len(stencil), len(rows), -1)
             logp = terms[0, :, :-1]
-            rises = np.moveaxis(
-                np.nan_to_num(terms[1:, :, :-1] - logp, nan=0).clip(-1e8, 1e8), 0, -1
+            slope, change = _parabola(
+                np.moveaxis(terms[1:, :, :-1] - logp, 0, -1), effects, spacing
             )
-            up, down, corners = np.split(rises, [effects, 2 * effects], axis=-1)
-            precision = -(up + down)[..., None] * unit
-            cross = up[..., left] + up[..., right] - corners
-            precision[..., left, right] = precision[..., right, left] = cross
-            change = _inverse_root(precision / SPACING**2)
-            slope = np.einsum("rgab,rga->rgb", change, (up - down) / (2 * SPACING))
-            frame[rows] = np.einsum("rgab,rgbc->rgac", frame[rows], change)
+            move = np.concatenate([slope, np.log(np.einsum("rgaa->rga", change))], axis=-1)
+            if sweep > MAX_SWEEPS / 4:
+                # What has not settled by now is swinging to and fro.
+                slope, change = slope / 2, (unit + change) / 2
             # Steps start cautious, for terms that grow exponentially, and lengthen.
-            step = slope.clip(-4 * 2.0**sweep, 4 * 2.0**sweep)
-            centre[rows] += np.einsum("rgab,rgb->rga", frame[rows], step)
+            step = np.einsum("rgab,rgb->rga", change, slope.clip(-4 * 2.0**sweep, 4 * 2.0**sweep))
+            ahead = centre[rows] + np.einsum("rgab,rgb->rga", frame[rows], step)
+            # A group that has leapt over a wall goes most of the way back.
+            fell = (logp < last_logp[rows] - MAX_FALL)[..., None]
+            last_centre[rows] = np.where(fell, last_centre[rows], centre[rows])
+            last_logp[rows] = np.where(fell[..., 0], last_logp[rows], logp)
+            centre[rows] = np.where(fell, 0.7 * last_centre[rows] + 0.3 * centre[rows], ahead)
+            change = np.where(fell[..., None], unit / 2, change)
+            frame[rows] = np.einsum("rgab,rgbc->rgac", frame[rows], change)
             log_volume = np.log(np.einsum("rgaa->rga", frame[rows])).sum(axis=-1)
-            log_masses[rows, :-1] = logp + (slope**2).sum(axis=-1) / 2 + log_volume
+            log_masses[rows, :-1] = logp + np.minimum((slope**2).sum(axis=-1) / 2, 1) + log_volume
             log_masses[rows, -1] = terms[0, :, -1]
-            unsettled = np.maximum(np.abs(slope), np.abs(np.einsum("rgaa->rga", change) - 1))
-            rows = rows[
-                (unsettled.max(axis=(1, 2)) > min(0.01, 2 / groups))
-                & np.isfinite(terms[0]).all(axis=1)
-            ]
+            unsettled = np.where(fell, np.inf, np.abs(move)).max(axis=(1, 2))
+            is_alive = np.isfinite(last_logp[rows]).all(axis=1) & np.isfinite(terms[0, :, -1])
+            goes_on = (unsettled > min(0.01, 2 / groups)) & is_alive
+            rows = rows[goes_on]
             if not rows.size:
                 break
-        log_masses[rows] = np.where(unsettled.max() > 1, -np.inf, log_masses[rows])
         log_masses[:, :-1] += effects / 2 * np.log(2 * np.pi)
         return centre, frame, log_masses
+
+
+def _parabola(rises: Array, effects: int, spacing: Array) -> tuple[Array, Array]:
+    """Fit the stencil's rises; return Newton's step in the new frame, and that frame in the old."""
+    rises = np.nan_to_num(rises, nan=0).clip(-1e8, 1e8)
+    up, down, corners = np.split(rises, [effects, 2 * effects], axis=-1)
+    # Scaling all rises leaves the step as it is, and keeps the frame from shrinking too fast.
+    scale = 1 / np.maximum(np.abs(up + down).max(axis=-1, keepdims=True) / (70 * spacing**2), 1)
+    up, down, corners = scale * up, scale * down, scale * corners
+    left, right = np.triu_indices(effects, 1)
+    precision = -(up + down)[..., None] * np.eye(effects)
+    precision[..., left, right] = precision[..., right, left] = (
+        up[..., left] + up[..., right] - corners
+    )
+    change = _inverse_root(precision / spacing[..., None] ** 2)
+    return np.einsum("rgab,rga->rgb", change, (up - down) / (2 * spacing)), change
 
 
 def _inverse_root(precision: Array) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 
 from pymc_rdim.envelopes.density import Mixture
 from pymc_rdim.envelopes.student import StudentT, log_student
+from pymc_rdim.fitting.families import Knowledge
 from pymc_rdim.numerics import Array, effective_size, log_sum_exp, weighted_quantile
 
 DEGREES = (1.0, 1.5, 2.2, 3.3, 5.0, 8.0, 13.0, 22.0, 40.0, 80.0, 200.0, 1000.0)
@@ -66,11 +67,14 @@ def refit_student(old: StudentT, x: Array, weights: Array) -> StudentT:
     return _best_tails(_update(old, x, weights, shrink=True), x, weights, np.inf)
 
 
-def fit_student(x: Array, weights: Array, most_df: float = np.inf) -> StudentT:
+def fit_student(
+    x: Array, weights: Array | None = None, most_df: float = np.inf, steps: int = 2
+) -> StudentT:
     """Fit one Student-t from scratch."""
+    weights = np.ones(len(x)) if weights is None else weights
     centre, scale = robust_scale(x, weights)
     density = StudentT(centre, np.diag(scale), 5.0)
-    for _ in range(2):
+    for _ in range(steps):
         for _ in range(3):
             density = _update(density, x, weights, shrink=False)
         density = _best_tails(density, x, weights, most_df)
@@ -156,10 +160,32 @@ def responsibilities(mixture: Mixture, x: Array) -> Array:
     return np.exp(parts - log_sum_exp(parts, axis=0))
 
 
+def refit_modes(modes: Mixture, x: Array, weights: Array) -> Mixture:
+    """Move each mode's Student-t towards its share of the points."""
+    parts = []
+    for mode, shares in zip(students_of(modes), responsibilities(modes, x), strict=True):
+        mass = shares * weights
+        if mass.sum() > 1e-12 and effective_size(mass / mass.sum()) > 10:
+            rows = mass > 1e-6 * mass.mean()
+            mode = refit_student(mode, x[rows], mass[rows] / mass[rows].sum())
+        parts.append((max(mass.sum(), 1e-4), mode))
+    return Mixture.of(parts)
+
+
+def mixture_components(known: Knowledge) -> list[StudentT]:
+    """Propose the parts of a Student-t mixture that starts from one for each mode."""
+    seeds = students_of(known.modes)
+    return students_of(fit_mixture(known.x, known.weights, known.most_parts + len(seeds), seeds))
+
+
+def students_of(mixture: Mixture) -> list[StudentT]:
+    """Return the components that are Student-t densities."""
+    return [part for part in mixture.components if isinstance(part, StudentT)]
+
+
 def _em_sweep(mixture: Mixture, x: Array, weights: Array, last: bool) -> Mixture:
     parts = []
-    for density, shares in zip(mixture.components, responsibilities(mixture, x), strict=True):
-        assert isinstance(density, StudentT)
+    for density, shares in zip(students_of(mixture), responsibilities(mixture, x), strict=True):
         rows = np.flatnonzero(shares > 1e-3)
         mass = shares[rows] * weights[rows]
         if mass.sum() > 1e-12 and effective_size(mass / mass.sum()) > x.shape[1] + 2:

@@ -1,7 +1,8 @@
 """Fitting a triangular transport to weighted points."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -10,21 +11,67 @@ from pymc_rdim.envelopes.features import ONE, Atoms, Regression, atom
 from pymc_rdim.envelopes.shapes import CELLS, GRID, LOG_STRETCH, NODES, STEP, Shapes
 from pymc_rdim.envelopes.table import Table, row_codes
 from pymc_rdim.envelopes.triangular import MAX_LOG_SCALE, Triangular
+from pymc_rdim.fitting.families import Knowledge
+from pymc_rdim.fitting.families.students import (
+    fit_mixture,
+    fit_student,
+    responsibilities,
+    robust_scale,
+)
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.regression import least_squares, select
-from pymc_rdim.fitting.students import fit_student, robust_scale
 from pymc_rdim.numerics import Array, effective_size
 
 MAX_LEVELS = 256  # An integer that ranges over more values is treated as continuous.
 DRIVERS = 3  # Coordinates on which the others' regression coefficients may depend.
 DENSE = 30
 ROBUST_DF = 6.0
+MAX_SIZE = 130
+
+Fitter = Callable[[Problem, Array, Array], Triangular]
+
+
+def by_influence(known: Knowledge) -> list[Triangular]:
+    """Propose transports led by the coordinates that most affect the others' spread."""
+    return _for_each_mode(known, fit_triangular)
+
+
+def in_model_order(known: Knowledge) -> list[Triangular]:
+    """Propose transports in the model's own order, which lists parents before children."""
+    return _for_each_mode(known, partial(fit_triangular, ordering=_as_given))
+
+
+def oblique(known: Knowledge) -> list[Triangular]:
+    """Propose transports led by an oblique direction, or else by the second most influential."""
+    second = partial(fit_triangular, ordering=_second_first)
+    return _for_each_mode(known, lambda *data: fit_oblique(*data) or second(*data))
+
+
+def by_cluster(known: Knowledge) -> list[Triangular]:
+    """Propose a transport for each of a few clusters of the points."""
+    return oblique(replace(known, modes=fit_mixture(known.x, known.weights, 3)))
+
+
+def _for_each_mode(known: Knowledge, fit: Fitter) -> list[Triangular]:
+    problem, fitted = known.problem, []
+    for shares in responsibilities(known.modes, known.x) if problem.size <= MAX_SIZE else []:
+        rows = shares > 0.01
+        mass = (shares * known.weights)[rows]
+        if mass.sum() > 0.01 and effective_size(mass / mass.sum()) > 6 * problem.size + 20:
+            fitted.append(fit(problem, known.x[rows], mass))
+            if problem.space.is_integer.any():
+                # A rare configuration's conditional is fitted to few points.
+                fitted.append(fitted[-1].widened(1.3))
+    return fitted
 
 
 def fit_triangular(
-    problem: Problem, x: Array, weights: Array, variant: int = 0, lead: int | None = None
+    problem: Problem,
+    x: Array,
+    weights: Array,
+    ordering: Callable[[Array, Array], Array] | None = None,
 ) -> Triangular:
-    """Fit the transport. ``variant`` chooses among plausible orders; ``lead`` fixes the first."""
+    """Fit the transport. ``ordering`` orders the real coordinates, given their standard values."""
     weights = weights / weights.sum()
     values = np.rint(x)
     spans = np.ptp(values, axis=0)
@@ -37,8 +84,7 @@ def fit_triangular(
     scale[tabulated] = np.maximum(scale[tabulated], 1.0)
     centre[is_factor], scale[is_factor] = values.min(axis=0)[is_factor], 1.0
     y = (x - centre) / scale
-    order = np.r_[tabulated, rest[_driving_order(y[:, rest], weights, variant)]].astype(int)
-    order = order if lead is None else np.r_[lead, order[order != lead]]
+    order = np.r_[tabulated, rest[(ordering or _driving_order)(y[:, rest], weights)]].astype(int)
     atoms = Atoms(np.ascontiguousarray(y[:, order].T))
     levels = np.where(is_factor, spans, -1)[order].astype(int)
     fits = [
@@ -69,8 +115,8 @@ def fit_oblique(problem: Problem, x: Array, weights: Array) -> Triangular | None
     across, log_spread = y, np.zeros(len(y))
     for _ in range(8):
         precision = weights * np.exp(-2 * log_spread.clip(-8, 8))
-        bulk = fit_student(across, precision / precision.sum(), 8.0)
-        log_radius = 0.5 * np.log(bulk.squared_radius(across) + 1e-12)
+        shape = fit_student(across, precision / precision.sum(), 8.0)
+        log_radius = 0.5 * np.log(shape.squared_radius(across) + 1e-12)
         log_radius -= weights @ log_radius
         slopes = least_squares(features, log_radius, weights)
         log_spread, lead = slopes @ features, int(np.abs(slopes[1:]).argmax())
@@ -83,11 +129,22 @@ def fit_oblique(problem: Problem, x: Array, weights: Array) -> Triangular | None
     mix *= scale[lead] / scale
     sheared = x.copy()
     sheared[:, lead] = x @ mix
-    fitted = fit_triangular(problem, sheared, weights, 2, lead)
+    fitted = fit_triangular(
+        problem, sheared, weights, lambda y, _: np.r_[lead, np.delete(np.arange(size), lead)]
+    )
     return replace(fitted, blend=mix[fitted.order[1:]])
 
 
-def _driving_order(y: Array, weights: Array, variant: int) -> Array:
+def _as_given(y: Array, weights: Array) -> Array:
+    return np.arange(y.shape[1])
+
+
+def _second_first(y: Array, weights: Array) -> Array:
+    order = _driving_order(y, weights)
+    return np.r_[order[1::-1], order[2:]]
+
+
+def _driving_order(y: Array, weights: Array) -> Array:
     """Put first the coordinates that best predict the size of the others' linear residuals."""
     size = y.shape[1]
     if size < 2:
@@ -106,11 +163,6 @@ def _driving_order(y: Array, weights: Array, variant: int) -> Array:
     influence = sum(share * ((a.T * weights) @ b) ** 2 for a, b, share in pairs)
     scores = np.sum(influence, axis=1) - np.diag(influence)
     drivers = np.argsort(-scores)[:DRIVERS]
-    if variant % 3 == 1:
-        drivers[:2] = drivers[1::-1]
-    if variant % 3 == 2:
-        # A model lists parents before children.
-        return np.arange(size)
     return np.r_[drivers, np.setdiff1d(np.arange(size), drivers)]
 
 

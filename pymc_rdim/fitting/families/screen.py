@@ -21,10 +21,10 @@ def is_screenable(problem: Problem) -> bool:
 
 
 def fit_screen(
-    base: Density, bulks: Mixture, metric: StudentT, pool: Pool, rng: Rng
+    base: Density, modes: Mixture, metric: StudentT, pool: Pool, rng: Rng
 ) -> Screened | None:
     """Fit kernel ridge regression to the pool's log densities; the result is not yet normalised."""
-    trend = Mixture.of((w, t.widened(1, 8.0)) for w, t in bulks.parts() if isinstance(t, StudentT))
+    trend = Mixture.of((w, t.widened(1, 8.0)) for w, t in modes.parts() if isinstance(t, StudentT))
     logp = pool.logp - pool.log_evidence
     # The fit matters where the base proposes and the posterior is not far below it.
     shortfall = logp - pool.log_density(base)
@@ -54,11 +54,13 @@ def fit_screen(
         gram = features[kept].T @ features[kept] + ridge * np.eye(len(centres))
         fits.append(np.linalg.solve(gram, features[kept].T @ (residual[rows] * root)[kept]))
     surrogate = Surrogate(trend, wide, centres, np.column_stack(fits))
-    judges, weights = pool.judges()
+    # Only the held-out trials are left to judge a surrogate.
+    pool.fresh[:] = False
+    unseen, weights = pool.validation()
     ceiling = float(
-        np.clip(weighted_quantile(shortfall[judges], weights, 0.99), np.log(2.5), np.log(8))
+        np.clip(weighted_quantile(shortfall[unseen], weights, 0.99), np.log(2.5), np.log(8))
     )
-    edge = float(weighted_quantile(pool.log_density(trend)[judges], weights, 0.1))
+    edge = float(weighted_quantile(pool.log_density(trend)[unseen], weights, 0.1))
     return normalised(Screened(base, surrogate, edge, ceiling, 0.0), rng, 4000)[0]
 
 

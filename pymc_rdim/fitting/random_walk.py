@@ -5,12 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from pymc_rdim.envelopes.density import Mixture
-from pymc_rdim.envelopes.student import StudentT
-from pymc_rdim.fitting.envelope import MAX_JOINT_SIZE
-from pymc_rdim.fitting.families import refit_bulks
-from pymc_rdim.fitting.fit import begin
+from pymc_rdim.fitting.explore import explore, first_round
+from pymc_rdim.fitting.families.students import refit_modes, responsibilities, students_of
 from pymc_rdim.fitting.problem import Problem
-from pymc_rdim.fitting.students import responsibilities
+from pymc_rdim.fitting.refine import refit
 from pymc_rdim.numerics import Array, Rng, flattened, resample
 
 JUMP_SHARE = 0.2
@@ -42,8 +40,7 @@ class WalkStart:
     @property
     def means(self) -> Array:
         """The centres of the modes."""
-        parts = self.modes.components if self.modes else ()
-        return np.array([part.mean for part in parts if isinstance(part, StudentT)])
+        return np.array([part.mean for part in students_of(self.modes)] if self.modes else [])
 
     def within_mode(self, x: Array) -> Array:
         """Return each point's offset from its mode's centre, where there are several."""
@@ -55,24 +52,22 @@ class WalkStart:
 def find_start(problem: Problem, rng: Rng) -> WalkStart:
     """Use the first stage of the envelope's fit: the modes, and trials around them."""
     nothing = np.empty((0, problem.size)), np.empty(0)
-    if problem.size > MAX_JOINT_SIZE:
+    if problem.size > problem.effort.joint_size:
         return WalkStart(np.diag(0.1 * problem.reference.scale), 0.0, None, *nothing)
-    refinement = begin(problem, rng)
-    pool, modes = refinement.pool, refinement.bulks
+    start = explore(problem, rng)
+    problem, pool, draft = start.problem, start.pool, start.draft
     for turn in range(3):
         if pool.size > 40 * problem.size or (problem.is_costly and pool.size > 10 * problem.size):
             break
-        refinement.refit(turn, flexible=False)
-        refinement.draw(refinement.density, refinement.round_size(0))
+        draft = refit(problem, draft, pool, turn, shaping=None, is_hard=False)
+        pool.add(draft.density, first_round(problem, draft))
     weights, _ = flattened(pool.log_weights, min(4 * problem.size, len(pool.x) / 2))
-    modes = refit_bulks(refinement.bulks, pool.x, weights)
+    modes = refit_modes(draft.modes, pool.x, weights)
     modes = Mixture.of((w, mode) for w, mode in modes.parts() if w > 1e-3)
-    bulk = modes.components[int(modes.weights.argmax())]
-    assert isinstance(bulk, StudentT)
     rows = rng.permutation(resample(weights, 64, rng))
-    centre = refinement.problem.angle_centre
+    centre = problem.angle_centre
     return WalkStart(
-        bulk.factor,
+        students_of(modes)[int(modes.weights.argmax())].factor,
         pool.size,
         modes,
         pool.x[rows],

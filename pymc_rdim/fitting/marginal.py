@@ -1,0 +1,216 @@
+"""Envelopes h(φ) h(θ | φ): a structure integrates θ out, and the one loop fits what is left."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_rdim.envelopes.conditioned import Conditioned
+from pymc_rdim.envelopes.density import Density, Mixture
+from pymc_rdim.envelopes.grouped import Grouped
+from pymc_rdim.envelopes.moves import Path
+from pymc_rdim.envelopes.student import Independent
+from pymc_rdim.errors import ModelError
+from pymc_rdim.fitting.constant import Plan, choose_constant
+from pymc_rdim.fitting.draft import Draft, Exploration, Fit
+from pymc_rdim.fitting.explore import explore, first_round
+from pymc_rdim.fitting.families.students import robust_scale
+from pymc_rdim.fitting.families.transport import by_influence
+from pymc_rdim.fitting.paths import complete, step_cost, trial_cost
+from pymc_rdim.fitting.pool import Pool
+from pymc_rdim.fitting.problem import Problem
+from pymc_rdim.fitting.refine import KEPT_DRAWS, refine, refit
+from pymc_rdim.fitting.walkers import Walkers
+from pymc_rdim.numerics import (
+    Array,
+    Rng,
+    effective_size,
+    log_sum_exp,
+    normalise,
+)
+
+_log = logging.getLogger(__name__)
+
+Factored = Conditioned | Grouped
+TRIAL_FLOATS = 2**22
+
+
+class Proposal(NamedTuple):
+    """A way to fit h(φ) h(θ | φ), with a guess at its difficulty: about the size of φ."""
+
+    difficulty: float
+    fit: Callable[[], Fit | None]
+
+
+class Sample(NamedTuple):
+    """A weighted sample of π: each point's φ, and the log W that a trial there would have."""
+
+    shared: Array
+    log_ratios: Array
+    weights: Array
+
+
+Structure = Callable[[Problem, Rng], list[Proposal]]
+
+
+@dataclass(frozen=True, eq=False)
+class Marginal:
+    """The fit of φ, with its parts and its trials."""
+
+    fit: Fit
+    draft: Draft
+    pool: Pool
+
+    def widened(self) -> Mixture:
+        """Return a density that goes well into the tails of φ."""
+        width = 1 + 3 / self.fit.problem.size
+        return Mixture.of((w, mode.widened(width, 3.0)) for w, mode in self.draft.students)
+
+    def hedged(self) -> "Marginal":
+        """Return the fit with wider tails, as a lower bound on π(φ) falls too fast in them."""
+        core = Mixture.of([(8, self.draft.core), (1, self.widened())])
+        return replace(self, draft=replace(self.draft, core=core))
+
+    def refitted(self, problem: Problem, rng: Rng) -> "Marginal":
+        """Go on with the loop, on a better approximation."""
+        fit, draft = self.fit, self.draft
+        problem = replace(problem, angle_centre=fit.problem.angle_centre)
+        pool = Pool(problem, rng)
+        pool.add(Mixture.of([(1, draft.density), (1, self.widened())]), first_round(problem, draft))
+        start = Exploration(problem, draft, pool, True, fit.modes, fit.search_complete)
+        return Marginal(*refine(start, rng), pool)
+
+
+def marginal_problem(
+    problem: Problem, shared: Array, log_marginal: Callable[[Array], Array], cost: float, calls: int
+) -> Problem:
+    """Return the problem of φ, one evaluation of which takes this many batches of the model."""
+    restricted = problem.restricted(
+        shared, lambda rows: log_marginal(rows) if len(rows) else np.empty(0)
+    )
+    return replace(restricted, cost=cost, call_cost=calls * (problem.call_cost + 2e-4))
+
+
+def fit_marginal(problem: Problem, start: Array, rng: Rng) -> Marginal:
+    """Run the loop on φ, from this point in place of the model's initial one."""
+    if not np.isfinite(problem.log_density(start[None])[0]):
+        raise ModelError("The approximate integral fails at its start.")
+    found = explore(replace(problem, starts=np.vstack([start, problem.starts[1:]])), rng)
+    return Marginal(*refine(found, rng), found.pool)
+
+
+def assemble(
+    problem: Problem,
+    density: Factored,
+    marginal: Marginal | None,
+    path: Path,
+    rng: Rng,
+    witness: Sample | None = None,
+) -> Fit | None:
+    """Correct h(φ) by whole trials, as small errors in a long θ's integral add up, and choose c.
+
+    A ``witness`` owes nothing to those trials, and its log W are given φ.
+    """
+    effort, seconds = problem.effort, trial_cost(problem, density, path)
+    count, estimator = effort.whole_trials.at(seconds), _Estimator(problem, density, path, rng)
+
+    def planned(sample: Sample, log_evidence: float, of_shared: Density | None) -> Plan:
+        sample = _under(sample, of_shared)
+        sample = sample if witness is None else _spliced(sample, _under(witness, of_shared))
+        is_cycled, fixed = path.local_steps > 0, 5 * effort.draw_seconds
+        fixed += is_cycled * (seconds + path.local_steps * step_cost(problem, density))
+        plan = choose_constant(
+            *sample[1:], log_evidence, seconds, fixed, margin=1.05, is_cycled=is_cycled
+        )
+        _log.debug("assembled: %s, size %.0f", plan, effective_size(sample.weights))
+        return plan.resting_on(effective_size(sample.weights) * (1 + 2 * is_cycled))
+
+    if marginal is None:
+        log_ratios = np.fmax(estimator(nothing := np.empty((count, 0))), -1e300)
+        sample = Sample(nothing, log_ratios, normalise(log_ratios))
+        plan = planned(sample, float(log_sum_exp(log_ratios) - np.log(count)), None)
+        return estimator.finished(Fit(problem, density, plan, estimator.draws))
+    # The estimates are unbiased, so the pool weighs them as it would the marginal itself.
+    noisy = replace(marginal.fit.problem, evaluate=estimator, cost=seconds)
+    pool, draft = Pool(noisy, rng), marginal.draft
+    if not pool.add(Mixture.of([(3, draft.density), (1, marginal.widened())]), count):
+        return None
+
+    def judged(draft: Draft) -> Plan:
+        rows, weights = pool.validation()
+        return planned(
+            Sample(pool.x[rows], pool.logp[rows], weights), pool.log_evidence, draft.density
+        )
+
+    plan = judged(draft)
+    for turn in range(effort.corrections):
+        if plan.mismatch < effort.uncorrected_mismatch:
+            break
+        moved = refit(noisy, draft, pool, turn, by_influence, is_hard=True)
+        # Few and noisy trials must not undo the fit's tails.
+        moved = replace(moved, core=Mixture.of([(4, moved.core), (1, draft.core)]))
+        pool.add(moved.density, count)
+        before, after = judged(draft), judged(moved)
+        draft, plan = (moved, after) if after.mismatch < before.mismatch else (draft, before)
+        if after.mismatch > effort.progress * before.mismatch:
+            break
+    centre = np.zeros(problem.size)
+    centre[density.shared] = noisy.angle_centre
+    fit = replace(
+        marginal.fit,
+        problem=replace(problem, angle_centre=centre),
+        density=replace(density, marginal=draft.density),
+        plan=plan.missing(marginal.fit.plan.unreached_mass),
+        draws=estimator.draws,
+    )
+    return estimator.finished(fit)
+
+
+def _under(sample: Sample, of_shared: Density | None) -> Sample:
+    """Turn log W given φ into log W under this density of φ."""
+    log_h = of_shared.log_density(sample.shared) if of_shared else 0.0
+    return sample._replace(log_ratios=np.nan_to_num(sample.log_ratios - log_h, nan=np.inf))
+
+
+def _spliced(trials: Sample, witness: Sample) -> Sample:
+    """Take the usual weights from trials, and those that they seldom reach from the witness."""
+    cut = np.quantile(trials.log_ratios, 0.97)
+    high = witness.weights * (witness.log_ratios > cut)
+    low = normalise(np.where(trials.log_ratios <= cut, np.log(trials.weights + 1e-300), -np.inf))
+    parts = trials._replace(weights=low * max(1 - high.sum(), 1e-3)), witness._replace(weights=high)
+    return Sample(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+class _Estimator:
+    """Estimates log π(φ) by one whole trial for each row, and keeps a few of those as draws."""
+
+    def __init__(self, problem: Problem, density: Factored, path: Path, rng: Rng) -> None:
+        self._problem, self._density, self._path, self._rng = problem, density, path, rng
+        self.draws, self._keys = Walkers(np.empty((0, problem.size)), np.empty(0)), np.empty(0)
+
+    def __call__(self, shared: Array) -> Array:
+        problem, density, estimates = self._problem, self._density, []
+        for part in np.array_split(shared, 1 + len(shared) * problem.size // TRIAL_FLOATS):
+            x, log_h = complete(problem, density, self._path, part, self._rng)
+            logp = problem.log_density(x)
+            estimates.append(np.fmax(logp - log_h, -np.inf))
+            # The largest Gumbel keys are a weighted sample without replacement.
+            keys = estimates[-1] - (density.marginal.log_density(part) if density.marginal else 0)
+            keys = np.r_[self._keys, keys + self._rng.gumbel(size=len(part))]
+            best = np.argsort(-keys)[: min(KEPT_DRAWS, np.isfinite(keys).sum())]
+            both = Walkers(np.vstack([self.draws.x, x]), np.r_[self.draws.logp, logp])
+            self.draws, self._keys = both.take(best), keys[best]
+        return np.concatenate(estimates)
+
+    def finished(self, fit: Fit) -> Fit | None:
+        """Return the fit with its path, and with an outline of θ if that is needed to store it."""
+        if not len(self._keys):
+            return None
+        if isinstance(density := fit.density, Conditioned):
+            centre, scale = robust_scale(self.draws.x[:, density.latent], np.ones(len(self._keys)))
+            density = replace(
+                density, outline=Independent(centre, scale, np.zeros(len(scale), bool))
+            )
+        return replace(fit, density=density, path=self._path)

@@ -1,0 +1,87 @@
+"""Confirming an envelope by local moves, which share nothing with it.
+
+Exact draws stay exact under any valid kernel. So if walkers that start from the chain's own draws
+drift to where π far exceeds c·h, the chain is missing mass there.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_rdim.envelopes.density import Density, Mixture
+from pymc_rdim.envelopes.student import StudentT
+from pymc_rdim.fitting.constant import UNREACHED
+from pymc_rdim.fitting.families.students import fit_mixture, fit_student
+from pymc_rdim.fitting.pool import Pool
+from pymc_rdim.fitting.problem import Problem
+from pymc_rdim.fitting.walkers import adapted, first_move, sweep
+from pymc_rdim.numerics import Array, Rng, normalise, resample
+
+STRAY = np.log(5.0)  # A walker has strayed where π exceeds c·h by this much.
+# Walkers are split in proportion to their weight under the envelope, between these limits.
+SPLIT_RANGE = -3.0, np.log(300.0)
+SWEEPS_BETWEEN_SPLITS = 4
+
+
+@dataclass(frozen=True)
+class Testimony:
+    """The places where walkers strayed, and their share of time where π > 10 c·h."""
+
+    strays: Array
+    unreached_mass: float
+
+
+def witness(
+    problem: Problem,
+    density: Density,
+    log_c: float,
+    pool: Pool,
+    shape: StudentT,
+    thorough: bool,
+    rng: Rng,
+) -> Testimony:
+    """Move walkers from the pool's draws until they have travelled.
+
+    They form a weighted ensemble (Huber and Kim, 1996): those that climb in weight are split and
+    share their mass, so that a rare region is soon crowded and still weighed without bias.
+    """
+    problem.announce("confirming")
+    effort = problem.effort
+    count = (effort.full_witness if thorough else effort.light_witness).at(problem.cost)
+    walkers = pool.draws(8 * count, rng, least=count)
+    move = first_move(problem, walkers.x, shape)
+    least = problem.sweeps(4, 8) if thorough else problem.sweeps(2, 3)
+    most = effort.witness_sweeps // SWEEPS_BETWEEN_SPLITS if thorough else 2 * least
+    least, most = (2, 4) if move.duration else (least, least if problem.is_costly else most)
+    origins, log_mass = walkers.x, np.zeros(len(walkers.x))
+    log_weights = walkers.logp - density.log_density(walkers.x) - log_c
+    strays, shares = [], []
+    for split in range(1, most + 1):
+        tilt = log_weights.clip(*SPLIT_RANGE)
+        rows = resample(normalise(log_mass + tilt), count, rng)
+        walkers, origins, log_mass = walkers.take(rows), origins[rows], -tilt[rows]
+        for _ in range(SWEEPS_BETWEEN_SPLITS):
+            walkers, outcome = sweep(problem, move, walkers, rng)
+            move = adapted(move, outcome, effort.exploring_steps)
+        log_weights = walkers.logp - density.log_density(walkers.x) - log_c
+        strays.append(walkers.x[log_weights > STRAY])
+        shares.append(normalise(log_mass) @ (log_weights > np.log(UNREACHED)))
+        # Between independent draws, the mean squared step is 2.
+        if split >= least and np.median(move.frame.whiten(walkers.x - origins) ** 2) > 0.5:
+            break
+    return Testimony(np.unique(np.concatenate(strays), axis=0), np.mean(shares[len(shares) // 2 :]))
+
+
+def cover(strays: Array, mode: StudentT) -> Mixture:
+    """Return a density around the strays, whose trials will show how much mass is there."""
+    count, size = strays.shape
+    if count <= 4 * size + 10:
+        centres = strays[:: max(1, count // 3)]
+        return Mixture.of(
+            (1, StudentT(x, mode.factor * s, 4.0)) for x in centres for s in (0.2, 0.8)
+        )
+    weights = np.full(count, 1 / count)
+    fitted = [*fit_mixture(strays, weights, most=4, sweeps=1).parts(), (0.3, fit_student(strays))]
+    return Mixture.of(
+        (w, t.widened(1.25, min(t.df, 5.0))) for w, t in fitted if isinstance(t, StudentT)
+    )
