@@ -42,8 +42,11 @@ class HybridChain:
             walkers = self._settled() if self._walkers is None else self._walkers
             rounds = []
             for _ in range(BLOCK_DRAWS // len(walkers.x) if len(walkers.x) > 1 else missing):
-                walkers, draws = self._cycle(walkers)
-                rounds.append(draws)
+                has_left = np.zeros(len(walkers.x), bool)
+                for _ in range(self._envelope.path.cycles):
+                    walkers, draws = self._cycle(walkers)
+                    has_left |= draws["rdim_accepted"]
+                rounds.append(draws | {"rdim_accepted": has_left})
             self._walkers = walkers
             self._ready.append(
                 {n: np.concatenate(np.stack([r[n] for r in rounds], axis=1)) for n in rounds[0]}
@@ -54,6 +57,7 @@ class HybridChain:
 
     def _settled(self) -> Walkers:
         """Start from trials or from the move's population, and run until that is forgotten."""
+        time = self._envelope.report.autocorrelation_time
         count = COSTLY_WALKERS if self._problem.runs_user_code else WALKERS
         if (move := self._envelope.move) is None:
             first = self._trials.take(count)
@@ -61,7 +65,7 @@ class HybridChain:
         else:
             x = self._rng.choice(move.population, count, len(move.population) < count)
             walkers = Walkers(x, self._problem.log_density(x))
-        for _ in range(int(2 + 1.5 * self._envelope.report.autocorrelation_time)):
+        for _ in range(int(2 + 1.5 * time) * self._envelope.path.cycles):
             walkers, _ = self._cycle(walkers)
         return walkers
 

@@ -42,13 +42,15 @@ class Path:
 
     ``local_steps`` of the same kind, under π itself, move the state's θ between trials. They keep a
     chain from staying in a tail that is heavier than a Gaussian's. Its φ then takes a random step,
-    with ``stride`` as the root of the covariance, while θ keeps its standard coordinates.
+    with ``stride`` as the root of the covariance, while θ keeps its standard coordinates. A draw is
+    recorded after so many ``cycles`` of these steps and a trial.
     """
 
     steps: int = 0
     step_size: float = 0.0
     local_steps: int = 0
     stride: Array | None = None
+    cycles: int = 1
 
 
 POINT = Path()

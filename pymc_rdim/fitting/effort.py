@@ -57,6 +57,8 @@ class Effort:
     tempered_walkers: Budget = Budget(0.004, 600, 2000)
     light_witness: Budget = Budget(0.0003, 32, 128)
     full_witness: Budget = Budget(0.001, 64, 400)
+    tempered_witness: Budget = Budget(0.001, 40, 300)
+    witness_powers: tuple[float, ...] = (2.0, 0.45)
     witness_trials: Budget = Budget(0.12, 100, 40_000)
     witness_sweeps: int = 64
     exploring_steps: int = 12  # Leapfrog steps of a trajectory, outside a hybrid chain.

@@ -12,13 +12,14 @@ from pymc_rdim.errors import ModelError
 from pymc_rdim.fitting.checks import refuse_improper
 from pymc_rdim.fitting.draft import Draft, Exploration
 from pymc_rdim.fitting.families import Knowledge
-from pymc_rdim.fitting.families.students import fit_mixture, fit_student, mixture_components
+from pymc_rdim.fitting.families.students import fit_student, mixture_components
 from pymc_rdim.fitting.families.transport import by_influence
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.search import Peak, Survey, finite_points, search
-from pymc_rdim.fitting.walkers import Walkers, adapted, first_move, offer, sweep
-from pymc_rdim.numerics import Array, Rng, effective_size, flattened, normalise, resample
+from pymc_rdim.fitting.tempering import temper
+from pymc_rdim.fitting.walkers import Walkers
+from pymc_rdim.numerics import Array, Rng, normalise
 
 
 @overload
@@ -52,7 +53,7 @@ def explore(problem: Problem, rng: Rng, tempers: bool = True) -> Exploration | N
     if not tempers:
         return None
     draft = _from_population(
-        problem, temper(problem, seeds, rng).x, laplace if efficiency > useless / 10 else None
+        problem, _tempered(problem, seeds, rng), laplace if efficiency > useless / 10 else None
     )
     draft, pool = draft if head_start is None else draft.joined_by(head_start), Pool(problem, rng)
     if not pool.add(draft.density, 2 * first_round(problem, draft)):
@@ -77,52 +78,16 @@ def first_round(problem: Problem, draft: Draft) -> int:
     return problem.affordable(0.004, least, 2000 + least)
 
 
-def temper(problem: Problem, seeds: Array, rng: Rng) -> Walkers:
-    """Move a population from the reference to π (Del Moral, Doucet and Jasra, 2006).
-
-    ``seeds`` are points that are known to have positive density.
-    """
+def _tempered(problem: Problem, seeds: Array, rng: Rng) -> Array:
+    """Return points that roughly follow π; ``seeds`` are points known to have positive density."""
     problem.announce("tempering")
-    effort, size, reference = problem.effort, problem.size, problem.reference
-    count = min(
-        effort.tempered_walkers.at(problem.cost), (200 if problem.is_costly else 600) + 25 * size
-    )
-    x = problem.space.rounded(np.concatenate([reference.sample(rng, count), seeds]))
-    walkers, power, move = Walkers(x, problem.log_density(x)), 0.0, None
-    for remaining in range(effort.tempering_stages - 1, -1, -1):
-        gap = (1 - power) * (walkers.logp - reference.log_density(walkers.x))
-        # A late stage takes longer strides, so that the schedule always ends.
-        kept = np.isfinite(gap).sum() * 0.5 * remaining / effort.tempering_stages
-        weights, share = flattened(gap, kept)
-        power = 1.0 if share == 1 else power + share * (1 - power)
-        old, walkers = walkers.x, walkers.take(resample(weights, len(x), rng))
-        distinct = effective_size(weights)
-        if distinct > 3 * size + 10:
-            walkers = _redistributed(problem, walkers, old, weights, power, rng)
-        population = old if distinct < 10 else walkers.x
-        fresh = first_move(problem, population, fit_student(population[::2], steps=1))
-        move = replace(move or fresh, population=population, frame=fresh.frame)
-        move = replace(move, duration=min(fresh.duration, effort.exploring_steps * move.step_size))
-        sweeps = 2 if move.duration else problem.sweeps(4, min(4 + size // 2, 24))
-        for _ in range(sweeps * (2 if power == 1 or distinct < 10 else 1)):
-            walkers, outcome = sweep(problem, move, walkers, rng, power)
-            move = adapted(move, outcome, effort.exploring_steps)
-        if power == 1:
-            break
-    return walkers
-
-
-def _redistributed(
-    problem: Problem, walkers: Walkers, x: Array, weights: Array, power: float, rng: Rng
-) -> Walkers:
-    """Offer draws from a fit to the weighted population, as local moves cannot change modes."""
-    kept = weights > 1e-3 / len(x)
-    fitted = fit_mixture(x[kept], weights[kept], most=4, sweeps=1)
-    for _ in range(2):
-        new = fitted.sample(rng, len(x))
-        correction = fitted.log_density(walkers.x) - fitted.log_density(new)
-        walkers, _ = offer(problem, walkers, new, correction, rng, power)
-    return walkers
+    effort, size = problem.effort, problem.size
+    most = (200 if problem.is_costly else 600) + 25 * size
+    x = problem.reference.sample(rng, min(effort.tempered_walkers.at(problem.cost), most))
+    x = problem.space.rounded(np.concatenate([x, seeds]))
+    walkers, sweeps = Walkers(x, problem.log_density(x)), problem.sweeps(4, min(4 + size // 2, 24))
+    *_, last = temper(problem, walkers, (0, 1), effort.tempering_stages, sweeps, rng)
+    return last.x
 
 
 def _laplace(problem: Problem, survey: Survey | None) -> Mixture | None:

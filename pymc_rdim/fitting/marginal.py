@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_rdim.envelopes import features as kinds
 from pymc_rdim.envelopes.conditioned import Conditioned
 from pymc_rdim.envelopes.density import Density, Mixture
+from pymc_rdim.envelopes.features import ONE, Atoms, Regression, atom
 from pymc_rdim.envelopes.grouped import Grouped
 from pymc_rdim.envelopes.moves import Path
 from pymc_rdim.envelopes.student import Independent
@@ -22,6 +24,7 @@ from pymc_rdim.fitting.paths import complete, step_cost, trial_cost
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.refine import KEPT_DRAWS, refine, refit
+from pymc_rdim.fitting.regression import least_squares, select
 from pymc_rdim.fitting.walkers import Walkers
 from pymc_rdim.numerics import (
     Array,
@@ -73,10 +76,30 @@ class Marginal:
         core = Mixture.of([(8, self.draft.core), (1, self.widened())])
         return replace(self, draft=replace(self.draft, core=core))
 
-    def refitted(self, problem: Problem, rng: Rng) -> "Marginal":
-        """Go on with the loop, on a better approximation."""
-        fit, draft = self.fit, self.draft
-        problem = replace(problem, angle_centre=fit.problem.angle_centre)
+    def refitted(self, problem: Problem, shared: Array, estimates: Array, rng: Rng) -> "Marginal":
+        """Go on with the loop on another approximation, less its error against these estimates."""
+        fit, draft, mode = self.fit, self.draft, self.draft.main_mode
+        errors = estimates - problem.log_density(shared)
+        shared, errors = shared[np.isfinite(errors)], errors[np.isfinite(errors)]
+        # Steps and softened lines, as the correction must not run away beyond the points.
+        shapes = (kinds.SOFT, *kinds.STEPS)
+        pairs = [(ONE, ONE), *((atom(i, k), ONE) for i in range(problem.size) for k in shapes)]
+
+        def atoms(rows: Array) -> Atoms:
+            return Atoms(((rows - mode.mean) / np.linalg.norm(mode.factor, axis=1)).T / 1.5)
+
+        features, weights = atoms(shared).features(np.array(pairs)), np.ones(len(errors))
+        errors = np.clip(errors - np.median(errors), -5, 20)
+        chosen = select(features, errors, weights / len(errors), 1, len(errors), most=8)
+        error = Regression(
+            np.array(pairs)[chosen], least_squares(features[chosen], errors, weights)
+        )
+        rough = problem.evaluate
+        problem = replace(
+            problem,
+            evaluate=lambda rows: rough(rows) + error(atoms(rows)),
+            angle_centre=fit.problem.angle_centre,
+        )
         pool = Pool(problem, rng)
         pool.add(Mixture.of([(1, draft.density), (1, self.widened())]), first_round(problem, draft))
         start = Exploration(problem, draft, pool, True, fit.modes, fit.search_complete)

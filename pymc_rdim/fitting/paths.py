@@ -170,9 +170,10 @@ def choose_path(
         return float(np.quantile(gaps, 0.6) / (0.84 * np.sqrt(2)))
 
     def log_price(path: Path) -> float:
-        # The cost of an effective draw grows about this fast with the spread.
+        # The cost of an effective draw grows about this fast with the spread, which is wider
+        # in the tails of φ.
         seconds = trial_cost(problem, density, path) + 2 * step_cost(problem, density)
-        return np.log(seconds + effort.draw_seconds) + 1.5 * spreads[path]
+        return np.log(seconds + effort.draw_seconds) + 2.5 * spreads[path]
 
     path, (x, log_h) = Path(0, LONGEST_STEP), density.complete(rng, shared)
     spreads, step_size = {path: spread(problem.log_density(x) - log_h)}, LONGEST_STEP

@@ -6,7 +6,7 @@ from itertools import cycle
 
 import numpy as np
 
-from pymc_rdim.envelopes.density import Density
+from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.fitting.checks import refuse_improper
 from pymc_rdim.fitting.constant import HEAVY_MASS, Plan, choose_constant
 from pymc_rdim.fitting.draft import Draft, Exploration, Fit
@@ -17,7 +17,7 @@ from pymc_rdim.fitting.families.students import mixture_components, refit_modes
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.stacking import restack
-from pymc_rdim.fitting.witness import cover, witness
+from pymc_rdim.fitting.witness import cover, tempered_strays, witness
 from pymc_rdim.numerics import Rng
 
 _log = logging.getLogger(__name__)
@@ -122,8 +122,13 @@ def _confirm(
     # Walkers look for weights that are high for any c, not only for a generous one.
     level = min(plan.log_c, pool.log_evidence + np.log(4 * plan.mismatch))
     heard = witness(problem, density, level, pool, draft.main_mode, is_hard, rng)
-    if len(heard.strays):
-        covering = cover(heard.strays, draft.main_mode)
+    powers = problem.effort.witness_powers if is_hard else ()
+    found = [
+        heard.strays,
+        *(tempered_strays(problem, density, level, pool, p, rng) for p in powers),
+    ]
+    if covers := [(1.0, cover(strays, draft.main_mode)) for strays in found if len(strays)]:
+        covering = Mixture.of(covers)
         pool.add(covering, _round_size(problem, draft, 2 * is_hard) // 2)
         # A cover reaches what it found by construction, so the old density's figure stands.
         plan, draft = forecast(problem, pool, density, is_hard), draft.covering(covering)

@@ -4,7 +4,8 @@ Exact draws stay exact under any valid kernel. So if walkers that start from the
 drift to where π far exceeds c·h, the chain is missing mass there.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from pymc_rdim.fitting.constant import UNREACHED
 from pymc_rdim.fitting.families.students import fit_mixture, fit_student
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
+from pymc_rdim.fitting.tempering import temper
 from pymc_rdim.fitting.walkers import adapted, first_move, sweep
 from pymc_rdim.numerics import Array, Rng, normalise, resample
 
@@ -53,13 +55,15 @@ def witness(
     least = problem.sweeps(4, 8) if thorough else problem.sweeps(2, 3)
     most = effort.witness_sweeps // SWEEPS_BETWEEN_SPLITS if thorough else 2 * least
     least, most = (2, 4) if move.duration else (least, least if problem.is_costly else most)
-    origins, log_mass = walkers.x, np.zeros(len(walkers.x))
+    start, origins, log_mass = walkers.x, walkers.x, np.zeros(len(walkers.x))
     log_weights = walkers.logp - density.log_density(walkers.x) - log_c
     strays, shares = [], []
     for split in range(1, most + 1):
         tilt = log_weights.clip(*SPLIT_RANGE)
         rows = resample(normalise(log_mass + tilt), count, rng)
         walkers, origins, log_mass = walkers.take(rows), origins[rows], -tilt[rows]
+        if split > 2:
+            move = replace(move, population=np.concatenate([start[:count], walkers.x]))
         for _ in range(SWEEPS_BETWEEN_SPLITS):
             walkers, outcome = sweep(problem, move, walkers, rng)
             move = adapted(move, outcome, effort.exploring_steps)
@@ -70,6 +74,26 @@ def witness(
         if split >= least and np.median(move.frame.whiten(walkers.x - origins) ** 2) > 0.5:
             break
     return Testimony(np.unique(np.concatenate(strays), axis=0), np.mean(shares[len(shares) // 2 :]))
+
+
+def tempered_strays(
+    problem: Problem, density: Density, log_c: float, pool: Pool, power: float, rng: Rng
+) -> Array:
+    """Temper from π towards another power of it, and return where walkers outweighed c·h.
+
+    A higher power runs down a funnel's neck, and a lower one out of its mouth and along ridges. At
+    the posterior's own, walkers only creep in either.
+    """
+    count = problem.effort.tempered_witness.at(problem.cost) + 12 * min(problem.size, 20)
+    walkers, strays = pool.draws(count, rng, least=count), []
+    stages = temper(problem, walkers, (1, power), 60, problem.sweeps(2, 4), rng)
+    for walkers in islice(stages, problem.sweeps(6, 12)):
+        log_weights = walkers.logp - density.log_density(walkers.x) - log_c
+        # Far past the envelope's edge there is little mass, and a cover there would be wasted.
+        strays.append(walkers.x[(log_weights > 0) & (log_weights < 3 * SPLIT_RANGE[1])])
+        if np.median(log_weights) > 2 * SPLIT_RANGE[1]:
+            break
+    return np.unique(np.concatenate(strays), axis=0)
 
 
 def cover(strays: Array, mode: StudentT) -> Mixture:

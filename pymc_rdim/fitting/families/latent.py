@@ -268,7 +268,7 @@ def _fit(problem: Problem, split: Split, rng: Rng) -> Fit | None:
     if (fitter := _prepared(problem, split, x, rng)) is None:
         return None
     conditional, cloud, frame = _centred(fitter, x, rng)
-    if not split.is_gaussian and not _is_unimodal(fitter, conditional, cloud, rng):
+    if not (split.is_gaussian or _is_trusted(fitter, conditional, cloud, rng)):
         return None
     conditional = _with_span(conditional, cloud.shared, 3 * frame, rng)
     if (
@@ -278,7 +278,9 @@ def _fit(problem: Problem, split: Split, rng: Rng) -> Fit | None:
     ):
         fitter = replace(fitter, layout=_diagonalised(conditional))
         conditional = fitter.conditional(cloud._replace(diagonal=np.ones(len(cloud.mean))))
-    pilot = cloud.shared + rng.standard_normal((problem.effort.pilot_points, len(frame))) @ frame.T
+    pilot = cloud.shared + rng.standard_normal((problem.effort.pilot_points, len(frame))) @ (
+        1.3 * frame.T
+    )
     path = (
         POINT
         if split.is_gaussian
@@ -304,12 +306,17 @@ def _confirmed(
 ) -> Fit | None:
     """Mend what longer paths find: by new quadratics if it lies at another φ, or else by length."""
     problem, effort, fits = fitter.problem, fitter.problem.effort, []
+    seen: list[tuple[Array, Array]] = []
     for remaining in range(effort.latent_attempts - 1, -1, -1):
         density = fitter.density(regional, marginal)
         cycled = replace(path, local_steps=int(np.clip(effort.local_angle / path.step_size, 4, 32)))
-        x, shares = _far_reaching(problem, density, marginal, path, rng)
+        if marginal is not None:
+            stride = 2.4 / np.sqrt(len(density.shared)) * marginal.draft.main_mode.factor
+            cycled = replace(cycled, stride=stride)
+        x, shares, estimates = _far_reaching(problem, density, marginal, path, rng)
+        seen.append((x[:, density.shared], estimates))
         shared, log_ratios = x[:, density.shared], []
-        for _ in range(3):
+        for _ in range(4):
             x, logp, log_h, _ = refresh(problem, density, cycled, x, rng)
             log_ratios.append(np.nan_to_num(logp - log_h, nan=np.inf))
         # With local moves, a weight holds a chain only if it is high again and again.
@@ -322,9 +329,6 @@ def _confirmed(
             (np.max(log_ratios, axis=0) if is_light else own) + density.log_marginal(shared),
             shares,
         )
-        if marginal is not None and not is_light:
-            stride = 2.4 / np.sqrt(len(density.shared)) * marginal.draft.main_mode.factor
-            cycled = replace(cycled, stride=stride)
         fit = assemble(
             problem,
             density,
@@ -335,6 +339,11 @@ def _confirmed(
         )
         if fit is None:
             break
+        if not is_light:
+            # Uneven weights mean stays that are longer than forecast, so draws are then thinned.
+            fit = replace(
+                fit, path=replace(cycled, cycles=min(int(fit.plan.mismatch / 0.8), 3) or 1)
+            )
         fits.append(fit)
         if min(fit.plan.unreached_mass for fit in fits) > 0.5 ** len(fits):
             break
@@ -355,19 +364,19 @@ def _confirmed(
             regional = regional.joined_by(
                 stray, _with_span(regional.rebased(other), stray, spread, rng)
             )
-            marginal = marginal.refitted(fitter.marginal(regional), rng)
             _log.debug("latent: new quadratics at %s", stray)
-        elif 3 * path.steps > effort.latent_path.steps:
-            break
-        else:
-            path = Path(3 * path.steps + 3, path.step_size)
+        if marginal is not None:
+            shared, estimates = map(np.concatenate, zip(*seen, strict=True))
+            marginal = marginal.refitted(fitter.marginal(regional), shared, estimates, rng)
+        if len(fits) > 1 or len(regional.parts) == 1:
+            path = Path(min(2 * path.steps + 3, effort.latent_path.steps), path.step_size)
     return min(fits, key=lambda fit: fit.rank, default=None)
 
 
 def _far_reaching(
     problem: Problem, density: Conditioned, marginal: Marginal | None, path: Path, rng: Rng
-) -> tuple[Array, Array]:
-    """Return a weighted sample of π, from the ends of much longer paths.
+) -> tuple[Array, Array, Array]:
+    """Return a weighted sample of π from much longer paths, and their estimates of log π(φ).
 
     Their φ go far into its tails, where the Gaussian for θ may fail and every trial weigh little.
     """
@@ -376,11 +385,12 @@ def _far_reaching(
     if marginal is not None:
         source = Mixture.of([(1, marginal.widened()), (1, marginal.fit.density)])
     longer = Path(2 * path.steps + 8, path.step_size)
-    x, log_h = propose(problem, replace(density, marginal=source), longer, rng, count)
-    logp = problem.log_density(x)
-    shares = normalise(np.fmax(logp - log_h, -1e300))
-    rows = shares > 1e-3 / count
-    return x[rows], shares[rows]
+    density = replace(density, marginal=source)
+    x, log_h = propose(problem, density, longer, rng, count)
+    log_ratios = np.fmax(problem.log_density(x) - log_h, -1e300)
+    rows = normalise(log_ratios) > 1e-3 / count
+    estimates = log_ratios + density.log_marginal(x[:, density.shared])
+    return x[rows], normalise(log_ratios[rows]), estimates[rows]
 
 
 def _diagonalised(conditional: LatentGaussian) -> Layout:
@@ -425,8 +435,8 @@ def _centred(fitter: _Fitter, x: Array, rng: Rng) -> tuple[LatentGaussian, _Clou
     return conditional, cloud, frame
 
 
-def _is_unimodal(fitter: _Fitter, conditional: LatentGaussian, cloud: _Cloud, rng: Rng) -> bool:
-    """Settle again from a mirror image and from dispersed points, and look for other mass."""
+def _is_trusted(fitter: _Fitter, conditional: LatentGaussian, cloud: _Cloud, rng: Rng) -> bool:
+    """Say whether θ given φ is log-concave, or at least shows no other mode to dispersed starts."""
     reference, split = fitter.problem.reference, fitter.split
     found = cloud._replace(offsets=cloud.offsets[: fitter.few])
     level, centre = fitter.bound(found), reference.centre[split.latent]
@@ -438,6 +448,9 @@ def _is_unimodal(fitter: _Fitter, conditional: LatentGaussian, cloud: _Cloud, rn
         fitter, cloud.shared, np.vstack([starts, found.points, cloud.mean + scatter])
     ):
         return True
+    # With no φ a funnel would hide in θ, and few coordinates are safer with the general families.
+    if not len(split.shared) or fitter.problem.size <= fitter.problem.effort.small_size:
+        return False
     for mean in starts:
         start = found._replace(mean=mean)
         if np.isfinite(fitter.bound(start)):
