@@ -10,7 +10,7 @@ import pymc as pm
 from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.errors import ModelError
 from pymc_rdim.model.fitted import fit_target
-from pymc_rdim.model.problem import hints_from
+from pymc_rdim.model.hints import hints_from
 from pymc_rdim.model.recorded import Recorded
 from pymc_rdim.model.target import Target
 from pymc_rdim.model.variables import value_variables
@@ -24,6 +24,7 @@ def fit_envelope(
     *,
     initvals: Any = None,
     executor: Executor | None = None,
+    effort: float = 1.0,
     progressbar: bool = True,
     model: pm.Model | None = None,
     rng: Any = None,
@@ -39,6 +40,8 @@ def fit_envelope(
         Hints of where mass lies, in the form that ``pm.sample`` takes.
     executor : concurrent.futures.Executor, optional
         Evaluates the likelihood.
+    effort : float, default 1
+        Scales the search for modes. Raise it to be surer that none is missed.
     progressbar : bool, default True
         Whether a fit that takes more than two seconds shows its progress.
     model : pymc.Model, optional
@@ -55,7 +58,7 @@ def fit_envelope(
     target = Target(model, value_variables(model, vars), None, compile_kwargs, executor)
     generator = np.random.default_rng(0 if rng is None else rng)
     return fit_target(
-        target, generator, None, None, hints_from(target, initvals), progressbar
+        target, generator, None, None, hints_from(target, initvals), progressbar, effort
     ).envelope
 
 

@@ -22,7 +22,7 @@ from pymc_rdim.calls.workers import WorkersFailed
 from pymc_rdim.chains.independence import Draws, burn_in
 from pymc_rdim.errors import BudgetError
 from pymc_rdim.model.fitted import Fitted, checked_log_c, fit_target, numerics
-from pymc_rdim.model.problem import hints_from
+from pymc_rdim.model.hints import hints_from
 from pymc_rdim.model.progress import Chains, fit_once
 from pymc_rdim.model.recorded import Recorded
 from pymc_rdim.model.resume import ResumableTarget
@@ -47,6 +47,7 @@ def sample(
     log_c: float | None = None,
     initvals: Any = None,
     var_names: list[str] | None = None,
+    effort: float = 1.0,
     progressbar: bool = True,
     idata_kwargs: dict[str, Any] | None = None,
     compile_kwargs: dict[str, Any] | None = None,
@@ -76,6 +77,8 @@ def sample(
         Hints of where mass lies.
     var_names : list of str, optional
         The variables to keep. All by default.
+    effort : float, default 1
+        Scales the search for modes. Raise it to be surer that none is missed.
     progressbar : bool, default True
     idata_kwargs : dict, optional
         Passed to ``pm.to_inference_data``.
@@ -106,7 +109,7 @@ def sample(
 
             def fit(given: Any) -> Fitted:
                 return fit_target(
-                    target, fit_rng, given, log_c, hints, progressbar, envelope is None
+                    target, fit_rng, given, log_c, hints, progressbar, effort, envelope is None
                 )
 
             fitted = (

@@ -80,6 +80,8 @@ class Exploration:
         Whether Laplace's method described every mode.
     is_complete : bool
         False if the search stopped while it was still finding modes.
+    search_mcse : float
+        How far independent searches disagreed on the log evidence.
     """
 
     problem: Problem
@@ -88,6 +90,7 @@ class Exploration:
     is_gaussian: bool
     modes: int = 1
     is_complete: bool = True
+    search_mcse: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +102,7 @@ class Fit:
     draws : Walkers
         Rough draws from π.
     normaliser_mcse : float
-        The error of the density's log normalising constant, where that is estimated.
+        What the evidence's error owes to the search, and to estimating the density's constant.
     """
 
     problem: Problem

@@ -10,20 +10,15 @@ from typing import TypeVar
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from pymc_rdim.envelopes.conditioned import Conditioned, FixedGaussian
-from pymc_rdim.envelopes.density import Density
 from pymc_rdim.envelopes.envelope import Envelope, FitReport
-from pymc_rdim.envelopes.moves import POINT, Path
 from pymc_rdim.errors import BudgetError, ImproperPosteriorError, ModelError
-from pymc_rdim.fitting.constant import Plan
 from pymc_rdim.fitting.draft import Exploration, Fit
 from pymc_rdim.fitting.explore import explore
 from pymc_rdim.fitting.families.hierarchy import independent_groups
 from pymc_rdim.fitting.families.latent import latent_gaussian
 from pymc_rdim.fitting.families.states import summed_states
-from pymc_rdim.fitting.hybrid import WarmUp, dispersed, refuse_unmixed, warm_up
+from pymc_rdim.fitting.hybrid import with_local_moves
 from pymc_rdim.fitting.marginal import Structure
-from pymc_rdim.fitting.paths import choose_path, propose, weigh
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.refine import forecast, refine, screened
 from pymc_rdim.numerics import Rng
@@ -45,7 +40,7 @@ def fit(problem: Problem, rng: Rng) -> Envelope:
         if best.is_good:
             break
     if best is None or best.is_poor:
-        best = _with_local_moves(problem, best, rng)
+        best = with_local_moves(problem, best, rng)
     return frozen(best)
 
 
@@ -105,48 +100,6 @@ def _guarded(problem: Problem, attempt: Callable[[], T]) -> T | None:
             raise
         _log.debug("a structure proposes nothing", exc_info=True)
         return None
-
-
-def _with_local_moves(problem: Problem, poor: Fit | None, rng: Rng) -> Fit:
-    """Tune local moves to carry the chain, and keep trials for long jumps and for the evidence."""
-    problem, effort = poor.problem if poor else problem, problem.effort
-    # Trials weigh separate modes as local moves cannot, but few effective ones make a poor start.
-    is_modal = poor is not None and (poor.modes > 1 or problem.space.is_integer.any())
-    is_near = poor is not None and poor.plan.autocorrelation_time < effort.hopeless_time
-    starts = poor.draws if poor and (is_modal or is_near) else dispersed(problem, rng)
-    warmed = warm_up(problem, starts, rng)
-    if warmed.time > effort.hopeless_time and poor and poor.plan.unreached_mass < effort.poor_mass:
-        return poor
-    refuse_unmixed(problem, warmed)
-    nothing, frame = np.empty(0, int), warmed.move.frame
-    normal = Conditioned(nothing, np.arange(problem.size), None, FixedGaussian(frame))
-    options = [(poor.density, Path(poor.path.steps, poor.path.step_size))] if poor else []
-    if not is_modal and not is_near:
-        path, pilot = None, np.empty((effort.pilot_points, 0))
-        if warmed.move.duration and not problem.space.is_integer.any():
-            path = choose_path(problem, normal, pilot, effort.evidence_path, rng)
-        options.append((normal, path or POINT))
-    plans = [_cycled_plan(problem, density, path, warmed, rng) for density, path in options]
-    (density, path), plan = min(zip(options, plans, strict=True), key=lambda pair: pair[1].mismatch)
-    hybrid = poor or Fit(problem, density, plan, warmed.walkers)
-    return replace(
-        hybrid, density=density, plan=plan, draws=warmed.walkers, path=path, move=warmed.move
-    )
-
-
-def _cycled_plan(problem: Problem, density: Density, path: Path, warmed: WarmUp, rng: Rng) -> Plan:
-    """Choose c to keep the inner loop short whatever h is, and see if h reaches the walkers."""
-    x, log_h = propose(problem, density, path, rng, 200)
-    log_ratios = np.fmax(problem.log_density(x) - log_h, -1e300)
-    log_c = float(np.quantile(log_ratios, 0.8, method="lower"))
-    log_kept = np.log(np.mean(np.exp(np.minimum(log_ratios - log_c, 0))))
-    x, logp = warmed.walkers
-    excess = np.fmin(logp - weigh(problem, density, path, x, rng) - log_c, 700).clip(min=0)
-    overlap = np.mean(np.exp(-excess))
-    log_evidence = log_c + log_kept - np.log(overlap)
-    return Plan(
-        log_c, log_evidence, np.exp(-log_kept), warmed.time, np.nan, np.inf, 1 / overlap, 0.0
-    )
 
 
 def frozen(chosen: Fit) -> Envelope:

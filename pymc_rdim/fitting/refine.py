@@ -69,7 +69,9 @@ def refine(start: Exploration, rng: Rng, rounds: int | None = None) -> tuple[Fit
         far = pool.x[heavy[np.argsort(-mode.squared_radius(pool.x[heavy]))[:10]]]
         refuse_improper(problem, pool.x[heavy[0]], mode, far)
     draws = pool.draws(KEPT_DRAWS, rng)
-    return Fit(problem, draft.density, plan, draws, start.modes, start.is_complete), draft
+    return Fit(
+        problem, draft.density, plan, draws, start.modes, start.is_complete, start.search_mcse
+    ), draft
 
 
 def forecast(problem: Problem, pool: Pool, density: Density, is_hard: bool = False) -> Plan:
@@ -152,6 +154,7 @@ def screened(fit: Fit, draft: Draft, pool: Pool, rng: Rng) -> Fit:
     if better.seconds > plan.seconds or better.unreached_mass > problem.effort.tolerated_mass:
         return fit
     density, error = normalised(density, rng)
+    error = float(np.hypot(error, fit.normaliser_mcse))
     return replace(
         fit, density=density, plan=better.missing(plan.unreached_mass), normaliser_mcse=error
     )

@@ -13,6 +13,7 @@ from rich.live import Live
 
 from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.errors import ModelError
+from pymc_rdim.fitting.effort import Effort
 from pymc_rdim.fitting.fit import fit
 from pymc_rdim.fitting.given import assess, bound, with_constant
 from pymc_rdim.fitting.problem import Problem
@@ -91,18 +92,27 @@ def fit_target(
     log_c: float | None = None,
     hints: Sequence[Array] = (),
     progressbar: bool = True,
+    effort: float = 1.0,
     is_vouched: bool = False,
 ) -> Fitted:
     """Fit an envelope to a target, or check the one that the user gave.
 
     One that ``is_vouched`` for is known to be from this model and data.
     """
+    if not isinstance(effort, numbers.Real) or not 0 < effort < np.inf:
+        raise ValueError(f"effort must be a positive number, such as 1 or 10, not {effort!r}.")
+    budgets = Effort(search=float(effort))
     _refuse_too_large(target)
     before = target.evaluations
     with numerics(target), _progress(target, progressbar) as announce:
         problem, result = target.witness.around(
             lambda: _fit(
-                target, as_problem(target, hints, announce), rng, envelope, log_c, is_vouched
+                target,
+                as_problem(target, hints, announce, budgets),
+                rng,
+                envelope,
+                log_c,
+                is_vouched,
             ),
             lambda fitted: _typical(fitted[1]),
         )

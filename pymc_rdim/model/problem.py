@@ -1,8 +1,7 @@
 """A target as the fit sees it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from pytensor.graph.traversal import ancestors
@@ -11,7 +10,6 @@ from pymc_rdim.errors import ModelError
 from pymc_rdim.fitting.checks import refuse_noise
 from pymc_rdim.fitting.effort import Effort
 from pymc_rdim.fitting.problem import Problem
-from pymc_rdim.model.initial import initial_point
 from pymc_rdim.model.reference import prior_draws, reference_density
 from pymc_rdim.model.structure import GraphSplit, Pieces, splits
 from pymc_rdim.model.target import Target
@@ -22,6 +20,7 @@ def as_problem(
     target: Target,
     hints: Sequence[Array] = (),
     announce: Callable[[str], None] = lambda stage: None,
+    effort: Effort | None = None,
 ) -> Problem:
     """Describe a target to the fit, with the initial point and the hints as starts."""
     start = target.space.flatten(target.point)
@@ -51,6 +50,7 @@ def as_problem(
         splits=partial(splits, target, Effort.shared_size),
         split_at=partial(GraphSplit, target),
         runs_user_code=target.is_opaque,
+        effort=effort or Effort(),
         announce=announce,
     )
 
@@ -62,18 +62,6 @@ def _is_nested(target: Target) -> bool:
         if shape and term is not None and len(symbols & set(ancestors([term]))) > 1:
             return True
     return False
-
-
-def hints_from(target: Target, initvals: Any) -> list[Array]:
-    """Return flat vectors for what ``pm.sample`` accepts as ``initvals``."""
-    listed = [initvals] if isinstance(initvals, Mapping) else [] if initvals is None else initvals
-    known = {*target.model.named_vars, *target.point}
-    for name in (key for values in listed for key in values or {} if isinstance(key, str)):
-        if name not in known:
-            raise ModelError(
-                f"initvals names {name!r}; use {[v.name for v in target.model.free_RVs]}."
-            )
-    return [target.space.flatten(initial_point(target.model, values)) for values in listed]
 
 
 def check_repeatable(target: Target, problem: Problem, x: Array) -> None:

@@ -74,6 +74,8 @@ class RejectionIndependenceMH(Step):
         The log of c, on the scale of the model's joint density.
     executor : concurrent.futures.Executor, optional
         Evaluates the likelihood. Use it with ``pm.sample(cores=1)``.
+    effort : float, default 1
+        Scales the search for modes. Raise it to be surer that none is missed.
     progressbar : bool, default True
         Whether a fit that takes more than two seconds shows its progress.
     model : pymc.Model, optional
@@ -116,6 +118,7 @@ class RejectionIndependenceMH(Step):
         envelope: Any = None,
         log_c: float | None = None,
         executor: Executor | None = None,
+        effort: float = 1.0,
         progressbar: bool = True,
         model: pm.Model | None = None,
         rng: Any = None,
@@ -124,7 +127,7 @@ class RejectionIndependenceMH(Step):
         blocked: bool = True,
     ) -> None:
         self._given, self._log_c = envelope, checked_log_c(log_c)
-        self._executor, self._progressbar = executor, progressbar
+        self._executor, self._effort, self._progressbar = executor, effort, progressbar
         self._wants_executor = executor is not None
         self._configure(vars, model, rng, initial_point, compile_kwargs)
         known = statistics.REJECTION | dict.fromkeys(
@@ -149,7 +152,7 @@ class RejectionIndependenceMH(Step):
     def _fit(self, hints: Sequence[Array] = ()) -> Fitted:
         rng = np.random.default_rng(self._fit_seed)
         shown = self._progressbar and not self._in_sample
-        return fit_target(self._target, rng, self._given, self._log_c, hints, shown)
+        return fit_target(self._target, rng, self._given, self._log_c, hints, shown, self._effort)
 
     def _build(self) -> None:
         target = self._target = self._new_target(self._executor)
