@@ -30,7 +30,8 @@ def refuse_noise(problem: Problem, x: Array, logp: float, afresh: Callable[[Arra
         raise ModelError(
             f"The likelihood is noisy: it gave {logp:.6g}, {again[0]:.6g} and {again[1]:.6g} at "
             f"{problem.space.describe(x)}. This sampler needs the same value for the same point. "
-            "Fix the simulator's random seed, or use pm.Simulator with pm.sample_smc."
+            "If it is the log of an unbiased estimate, pass noisy=True to black_box. Otherwise fix "
+            "the simulator's random seed, or use pm.Simulator with pm.sample_smc."
         )
 
 

@@ -35,7 +35,8 @@ def explore(problem: Problem, rng: Rng, tempers: bool = True) -> Exploration | N
     head_start = None if isinstance(problem.head_start, Conditioned) else problem.head_start
     x, logp = finite_points(problem, rng)
     seeds = x[np.argsort(-logp)[: min(8, np.isfinite(logp).sum())]]
-    survey = None if problem.space.is_integer.any() else search(problem, x, logp, rng)
+    is_rough = problem.space.is_integer.any() or problem.is_noisy
+    survey = None if is_rough else search(problem, x, logp, rng)
     best = seeds[0] if survey is None else survey.peaks[0].laplace.mean
     problem = replace(problem, angle_centre=problem.space.wrapped(best))
     if survey is not None:

@@ -50,6 +50,8 @@ class Problem:
         The ways to see the model as φ and a latent θ, and the one with φ at given coordinates.
     runs_user_code : bool
         Whether an evaluation is a call that the user pays for, and that may fail far out.
+    is_noisy : bool
+        Whether ``evaluate`` gives the log of an unbiased estimate, independent between points.
     head_start : Density, optional
         An envelope for a posterior that may be like this one.
     angle_centre : array, optional
@@ -73,6 +75,7 @@ class Problem:
     splits: Callable[[], Iterable[Split]] = tuple
     split_at: Callable[[Array], Split] = _unavailable
     runs_user_code: bool = False
+    is_noisy: bool = False
     head_start: Density | None = None
     effort: Effort = field(default_factory=Effort)
     angle_centre: Array | None = None
