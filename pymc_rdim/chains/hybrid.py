@@ -60,7 +60,8 @@ class HybridChain:
         time = self._envelope.report.autocorrelation_time
         count = COSTLY_WALKERS if self._problem.runs_user_code else WALKERS
         if (move := self._envelope.move) is None:
-            first = self._trials.take(count)
+            # Trials keep these walkers nearly independent, so shorter records will do.
+            first = self._trials.take(3 * count)
             walkers = Walkers(first.x, first.logp)
         else:
             x = self._rng.choice(move.population, count, len(move.population) < count)

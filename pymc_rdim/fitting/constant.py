@@ -9,7 +9,7 @@ from pymc_rdim.numerics import Array
 UNREACHED = 10.0  # Where π exceeds c·h by this factor, a chain rarely arrives and long stays.
 HEAVY_MASS = 5e-4
 WANTED_TIME = 1.4  # The autocorrelation time that counts as near-independent.
-CYCLED_TIME = 1.7
+CYCLED_TIME, CYCLED_UNREACHED = 1.7, 50.0  # The same, where local moves shorten stays.
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def choose_constant(
     # Longer stays than a run shows are counted as unreached mass.
     times = (2 / np.maximum(leaving, 1e-3) - 1) @ mass
     trials = constants / dominated
-    unreached = (inverse < 1 / UNREACHED) @ mass
+    unreached = (inverse < 1 / (CYCLED_UNREACHED if is_cycled else UNREACHED)) @ mass
     seconds = (trials * trial_seconds + fixed_seconds) * times
     seconds[1:][trials[1:] > most_trials] = np.inf
     best = int(np.argmin(seconds))

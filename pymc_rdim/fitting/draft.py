@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from pymc_rdim.envelopes.density import Density, Mixture
+from pymc_rdim.envelopes.grouped import Grouped
 from pymc_rdim.envelopes.moves import POINT, LocalMove, Path
 from pymc_rdim.envelopes.student import StudentT
 from pymc_rdim.envelopes.triangular import Triangular
@@ -131,7 +132,10 @@ class Fit:
             return not self.is_poor and plan.autocorrelation_time < 2.3
         is_sound = plan.unreached_mass < effort.poor_mass / 2 and plan.autocorrelation_time < 2
         # Over many coordinates, uneven weights are the sign of a far heavier tail.
-        is_even = plan.mismatch < effort.good_mismatch
+        is_grouped = isinstance(self.density, Grouped)
+        is_even = plan.mismatch < (
+            effort.uncorrected_mismatch if is_grouped else effort.good_mismatch
+        )
         is_cheap = plan.seconds < effort.good_seconds and self.problem.size <= effort.small_size
         return is_sound and (is_even or is_cheap)
 

@@ -141,7 +141,9 @@ def assemble(
 
     def planned(sample: Sample, log_evidence: float, of_shared: Density | None) -> Plan:
         sample = _under(sample, of_shared)
-        sample = sample if witness is None else _spliced(sample, _under(witness, of_shared))
+        if witness is not None:
+            sample, log_change = _spliced(sample, _under(witness, of_shared))
+            log_evidence += log_change
         is_cycled, fixed = path.local_steps > 0, 5 * effort.draw_seconds
         fixed += is_cycled * (seconds + path.local_steps * step_cost(problem, density))
         plan = choose_constant(
@@ -197,13 +199,17 @@ def _under(sample: Sample, of_shared: Density | None) -> Sample:
     return sample._replace(log_ratios=np.nan_to_num(sample.log_ratios - log_h, nan=np.inf))
 
 
-def _spliced(trials: Sample, witness: Sample) -> Sample:
-    """Take the usual weights from trials, and those that they seldom reach from the witness."""
+def _spliced(trials: Sample, witness: Sample) -> tuple[Sample, float]:
+    """Take the usual weights from trials, and those that they seldom reach from the witness.
+
+    Also returns the change that this makes to the log evidence.
+    """
     cut = np.quantile(trials.log_ratios, 0.97)
     high = witness.weights * (witness.log_ratios > cut)
-    low = normalise(np.where(trials.log_ratios <= cut, np.log(trials.weights + 1e-300), -np.inf))
-    parts = trials._replace(weights=low * max(1 - high.sum(), 1e-3)), witness._replace(weights=high)
-    return Sample(*map(np.concatenate, zip(*parts, strict=True)))
+    low = np.maximum(trials.weights, 1e-300) * (trials.log_ratios <= cut)
+    factor = max(1 - high.sum(), 1e-3) / low.sum()
+    parts = trials._replace(weights=low * factor), witness._replace(weights=high)
+    return Sample(*map(np.concatenate, zip(*parts, strict=True))), -float(np.log(factor))
 
 
 class _Estimator:

@@ -173,7 +173,7 @@ def choose_path(
         # The cost of an effective draw grows about this fast with the spread, which is wider
         # in the tails of φ.
         seconds = trial_cost(problem, density, path) + 2 * step_cost(problem, density)
-        return np.log(seconds + effort.draw_seconds) + 2.5 * spreads[path]
+        return np.log(seconds + effort.draw_seconds) + 2 * spreads[path]
 
     path, (x, log_h) = Path(0, LONGEST_STEP), density.complete(rng, shared)
     spreads, step_size = {path: spread(problem.log_density(x) - log_h)}, LONGEST_STEP
