@@ -1,5 +1,6 @@
 """A frozen envelope with its constant, and its stored form."""
 
+import html
 import json
 import os
 import zipfile
@@ -119,6 +120,21 @@ class Envelope:
             f"{self.report.trials_per_draw:.1f} trials a draw, "
             f"fitted with {self.report.evaluations:,} evaluations)"
         )
+
+    def _repr_html_(self) -> str:
+        report = self.report
+        rows = {
+            "variables": html.escape(", ".join(self.space.names)),
+            "coordinates": f"{self.space.size:,}",
+            "modes found": f"{report.modes}" + ", and counting" * (not report.search_complete),
+            "trials a draw": f"{report.trials_per_draw:.1f}",
+            "steps in a trial": self.path.steps or "none",
+            "local moves": "yes" if self.is_hybrid else "no",
+            "log c": f"{self.log_c:.2f}",
+            "evaluations to fit": f"{report.evaluations:,}",
+        }
+        cells = "".join(f"<tr><th>{name}</th><td>{text}</td></tr>" for name, text in rows.items())
+        return f"<table><caption>Envelope</caption>{cells}</table>"
 
     def sample(self, size: int, rng: Rng | int | None = None) -> dict[str, Array]:
         """Draw from h.

@@ -1,5 +1,6 @@
 """A target together with its envelope: what the step and the driver both sample from."""
 
+import logging
 import numbers
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 from rich.console import Console
 from rich.live import Live
 
+from pymc_rdim.envelopes.density import Density
 from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.errors import ModelError
 from pymc_rdim.fitting.effort import Effort
@@ -25,6 +27,7 @@ from pymc_rdim.numerics import Array, Rng, serial_blas
 
 MAX_SIZE = 50_000
 QUIET_SECONDS = 2.0  # A fit that ends sooner shows nothing.
+LOG_SECONDS = 30.0  # A file cannot show a live line, so it gets a new one this often.
 
 
 @dataclass(frozen=True)
@@ -51,15 +54,25 @@ def numerics(target: Target) -> Iterator[None]:
 @contextmanager
 def _progress(target: Target, shown: bool) -> Iterator[Callable[[str], None]]:
     stages = ["starting"]
+
+    def line() -> str:
+        return f"Fitting the envelope: {stages[-1]}, {target.evaluations:,} evaluations"
+
     live = Live(
-        get_renderable=lambda: (
-            f"Fitting the envelope: {stages[-1]}, {target.evaluations:,} evaluations"
-        ),
+        get_renderable=line,
         console=Console(stderr=True, quiet=not shown),
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    timer = threading.Timer(QUIET_SECONDS, live.start)
+
+    def show() -> None:
+        live.start()
+        is_live = shown and (live.console.is_terminal or live.console.is_jupyter)
+        while not timer.finished.wait(LOG_SECONDS):
+            level = logging.INFO if shown and not is_live else logging.DEBUG
+            logging.getLogger("pymc.rdim").log(level, line())
+
+    timer = threading.Timer(QUIET_SECONDS, show)
     timer.start()
     try:
         yield stages.append
@@ -94,6 +107,7 @@ def fit_target(
     progressbar: bool = True,
     effort: float = 1.0,
     is_vouched: bool = False,
+    head_start: Density | None = None,
 ) -> Fitted:
     """Fit an envelope to a target, or check the one that the user gave.
 
@@ -108,7 +122,7 @@ def fit_target(
         problem, result = target.witness.around(
             lambda: _fit(
                 target,
-                as_problem(target, hints, announce, budgets),
+                replace(as_problem(target, hints, announce, budgets), head_start=head_start),
                 rng,
                 envelope,
                 log_c,
