@@ -17,12 +17,20 @@ from pymc_rdim.calls.tasks import CallFailed, Row
 from pymc_rdim.errors import ModelError
 from pymc_rdim.numerics import Array
 
+LEAST_KEY = 2**61  # A smaller seed is from one of PyMC's own graphs, which hold no run's key.
+
 
 class BlackBox(Op):
-    """The Op behind `black_box`."""
+    """The Op behind `black_box`. If it is ``noisy``, its last input seeds the call's generator."""
 
-    def __init__(self, fn: Callable[..., Any], result_type: Any, vectorized: bool = False) -> None:
-        self.fn, self.result_type, self.vectorized = fn, result_type, vectorized
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        result_type: Any,
+        vectorized: bool = False,
+        noisy: bool = False,
+    ) -> None:
+        self.fn, self.result_type, self.vectorized, self.noisy = fn, result_type, vectorized, noisy
         self.offer([])
 
     def __str__(self) -> str:
@@ -35,8 +43,10 @@ class BlackBox(Op):
     def perform(self, node: Apply, inputs: Sequence[Array], outputs: list[list[Any]]) -> None:
         """Call the function for one point, unless its result was offered."""
         # The arguments may differ by another back end's rounding.
-        for arguments, result in self._offered.get(_rounded(inputs), []):
-            pairs = zip(inputs, arguments, strict=True)
+        own = self._arguments(inputs)
+        is_seeded = self.noisy and inputs[-1] >= LEAST_KEY
+        for arguments, result in [] if is_seeded else self._offered.get(_rounded(own), []):
+            pairs = zip(own, arguments, strict=True)
             if all(np.shape(a) == b.shape and np.allclose(a, b, 1e-14, 0) for a, b in pairs):
                 outputs[0][0] = result.copy()
                 return
@@ -45,21 +55,34 @@ class BlackBox(Op):
     def offer(self, calls: Iterable[tuple[Row, Array]]) -> None:
         """Keep these arguments and results, and no others, to spare PyTensor the same calls."""
         self._offered: dict[bytes, list[tuple[Row, Array]]] = {}
-        for call in calls:
-            self._offered.setdefault(_rounded(call[0]), []).append(call)
+        for row, result in calls:
+            arguments = self._arguments(row)
+            self._offered.setdefault(_rounded(arguments), []).append((arguments, result))
+
+    def _arguments(self, row: Row) -> Row:
+        return row[:-1] if self.noisy else row
 
     def evaluate(self, rows: Sequence[Sequence[Array]]) -> list[Array]:
         """Call the function for each row of arguments, which it is free to modify."""
         dtype = "float64" if self.result_type is None else self.result_type.dtype
+        rngs = [np.random.default_rng(int(row[-1])) if self.noisy else None for row in rows]
+        rows = [self._arguments(row) for row in rows]
+
+        def call(arguments: Iterable[Any], rng: Any) -> Any:
+            return self.fn(*arguments, rng=rng) if self.noisy else self.fn(*arguments)
+
         if self.vectorized:
-            batch = self.fn(*(np.stack(column) for column in zip(*rows, strict=True)))
+            batch = call((np.stack(column) for column in zip(*rows, strict=True)), rngs)
             if np.ndim(batch) == 0 or len(batch) != len(rows):
                 raise ModelError(
                     f"{self} got {len(rows)} points and returned shape {np.shape(batch)}. With "
                     "vectorized=True, return one result for each entry of the leading axis."
                 )
             return [self._checked(result, dtype) for result in _unmasked(batch, dtype, self)]
-        return [self._checked(self.fn(*(np.array(v)[()] for v in row)), dtype) for row in rows]
+        return [
+            self._checked(call((np.array(v)[()] for v in row), rng), dtype)
+            for row, rng in zip(rows, rngs, strict=True)
+        ]
 
     def _checked(self, result: Any, dtype: str) -> Array:
         if result is None:
@@ -142,7 +165,7 @@ class Calls:
         op = function = core.op
         if isinstance(op, BlackBox):
             # One function may have an Op for each subject.
-            function = id(op.fn), op.result_type, op.vectorized
+            function = id(op.fn), op.result_type, op.vectorized, op.noisy
         self._name = evaluator.name_of(function, constants)
         self._dtypes = [v.dtype for v in node.outputs]
         self._register()

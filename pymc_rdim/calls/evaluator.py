@@ -140,6 +140,15 @@ class Evaluator:
         finally:
             self.is_replaying = False
 
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """Be `forgetful`."""
+        self.forgetful = True
+        try:
+            yield
+        finally:
+            self.forgetful = False
+
     def contradicted(self, name: str, calls: Sequence[Call]) -> bool:
         """Make earlier calls again, and say whether any result differs."""
         results = self._run_all(name, *self._job(name, [call.arguments for call in calls]))

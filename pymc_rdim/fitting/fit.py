@@ -19,6 +19,7 @@ from pymc_rdim.fitting.families.latent import latent_gaussian
 from pymc_rdim.fitting.families.states import summed_states
 from pymc_rdim.fitting.hybrid import with_local_moves
 from pymc_rdim.fitting.marginal import Structure
+from pymc_rdim.fitting.noisy import fit_noisy
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.refine import forecast, refine, screened
 from pymc_rdim.numerics import Rng
@@ -33,6 +34,11 @@ T = TypeVar("T")
 
 def fit(problem: Problem, rng: Rng) -> Envelope:
     """Fit an envelope. If none is sound, tune local moves to be cycled with the best."""
+    if problem.is_noisy:
+        # Long stays are then the noise's doing, and local moves would suffer them too.
+        noisy = fit_noisy(problem, rng)
+        is_reached = noisy.plan.unreached_mass <= problem.effort.poor_mass
+        return frozen(noisy if is_reached else with_local_moves(problem, noisy, rng))
     best = None
     for candidate in _candidates(problem, rng):
         _log.debug("candidate: %s, %s", type(candidate.density).__name__, candidate.plan)

@@ -17,6 +17,7 @@ from pymc_rdim.fitting.constant import UNREACHED, Plan, choose_constant
 from pymc_rdim.fitting.draft import Fit
 from pymc_rdim.fitting.families.students import fit_student
 from pymc_rdim.fitting.fit import frozen
+from pymc_rdim.fitting.noisy import excess, unreached_mass
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.search import NEGLIGIBLE, Peak
@@ -54,9 +55,8 @@ def assess(problem: Problem, density: Density, log_c: float | None, rng: Rng) ->
         strays = witness(problem, density, level, pool, shape, False, rng).strays
         if len(strays):
             pool.add(cover(strays, shape), count // 2)
-    excess = pool.logp - pool.log_density(density) - level
-    unreached = normalise(pool.log_weights) @ (excess > np.log(UNREACHED))
-    plan = replace(planned(), unreached_mass=float(unreached)).resting_on(pool.size)
+    unreached = unreached_mass(problem, density, level, pool)
+    plan = replace(planned(), unreached_mass=unreached).resting_on(pool.size)
     return with_constant(frozen(Fit(problem, density, plan, pool.draws(8, rng))), log_c)
 
 
@@ -106,7 +106,10 @@ def reveals_mass(problem: Problem, envelope: Envelope, hint: Array) -> bool:
     x, logp = hint[None], problem.log_density(hint[None])
     if not np.isfinite(logp[0]):
         return False
-    if not problem.space.is_integer.any() and problem.size <= problem.effort.joint_size:
+    if problem.is_noisy:
+        x = problem.space.wrapped(x, envelope.angle_centre)
+        logp = excess(problem, envelope.density, x) + envelope.density.log_density(x)
+    elif not problem.space.is_integer.any() and problem.size <= problem.effort.joint_size:
         frame = np.diag(0.1 * problem.reference.scale)
         end = climb(problem, x, logp, frame, lambda x, h: (h > level) & (log_weight(x, h) < 1))
         x, logp = end.x, end.logp

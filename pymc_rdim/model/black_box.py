@@ -1,7 +1,10 @@
 """The user's own code as a tensor."""
 
+import inspect
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,14 +26,16 @@ def black_box(
     vectorized: bool = False,
     shape: int | Sequence[int] | None = None,
     signature: str | None = None,
+    noisy: bool = False,
 ) -> Variable:
     """Turn a plain Python function of the parameters into a tensor.
 
     Parameters
     ----------
     fn : callable
-        Takes one NumPy array for each input, and returns a log likelihood or an array. It must
-        give the same result for the same arguments. NaN or a masked value counts as zero density.
+        Takes one NumPy array for each input, and returns a log likelihood or an array. Unless
+        it is ``noisy``, it must give the same result for the same arguments. NaN or a masked value
+        counts as zero density.
     *inputs : tensor-like
         Model variables, expressions or data.
     vectorized : bool, default False
@@ -41,6 +46,10 @@ def black_box(
     signature : str, optional
         The axes of one call's arguments and result, as for a NumPy gufunc: ``"(k),()->(t)"``.
         Any axes before those are broadcast, with one call for each element.
+    noisy : bool, default False
+        If true, ``fn`` also takes ``rng=``, a NumPy generator, and returns the log of an unbiased
+        estimate of a likelihood, which the model may only add into its log density. With
+        ``vectorized``, ``rng`` is a list, with a generator for each row.
 
     Returns
     -------
@@ -61,25 +70,42 @@ def black_box(
         raise TypeError("black_box takes a function and its inputs: black_box(fn, a, b).")
     tensors = [_as_tensor(value) for value in inputs]
     lengths = None if shape is None else tuple(int(n) for n in np.atleast_1d(shape))
+    if noisy:
+        _require_rng(fn)
+    make = partial(BlackBox, fn, vectorized=vectorized, noisy=bool(noisy))
     if signature is not None:
-        return _broadcast(fn, tensors, vectorized, lengths, "".join(str(signature).split()))
+        return _broadcast(make, tensors, lengths, "".join(str(signature).split()))
     if lengths is not None:
-        return BlackBox(fn, pt.TensorType("float64", lengths), vectorized)(*tensors)
-    return _probed(fn, values_at_start(tensors), vectorized)(*tensors)
+        op = make(pt.TensorType("float64", lengths))
+    else:
+        op = _probed(make, values_at_start(tensors))
+    return op(*tensors, *[pt.constant(np.int64(0))] * op.noisy)
 
 
-def _probed(fn: Callable[..., Any], values: list[Array], vectorized: bool) -> BlackBox:
+def _require_rng(fn: Callable[..., Any]) -> None:
+    try:
+        with suppress(ValueError):  # Compiled functions may not show their arguments.
+            inspect.signature(fn).bind_partial(rng=None)
+    except TypeError:
+        raise TypeError(
+            f"With noisy=True, {getattr(fn, '__name__', 'fn')} must take the keyword rng, and draw "
+            "all its random numbers from that NumPy generator: def fn(theta, rng)."
+        ) from None
+
+
+def _probed(make: Callable[[Any], BlackBox], values: list[Array]) -> BlackBox:
     """Return the Op, with the shape that the function gives for these arguments."""
-    (result,) = BlackBox(fn, None, vectorized).evaluate([values])
-    op = BlackBox(fn, pt.TensorType("float64", result.shape), vectorized)
+    probe = make(None)
+    values = values + [np.zeros((), "int64")] * probe.noisy
+    (result,) = probe.evaluate([values])
+    op = make(pt.TensorType("float64", result.shape))
     op.offer([(values, result)])
     return op
 
 
 def _broadcast(
-    fn: Callable[..., Any],
+    make: Callable[[Any], BlackBox],
     tensors: list[Variable],
-    vectorized: bool,
     shape: tuple[int, ...] | None,
     signature: str,
 ) -> Variable:
@@ -99,9 +125,9 @@ def _broadcast(
     if shape is None:
         values = values_at_start(tensors)
         firsts = [v[(0,) * (v.ndim - len(a)) + (...,)] for v, a in zip(values, axes, strict=True)]
-        op = _probed(fn, firsts, vectorized)
+        op = _probed(make, firsts)
     else:
-        op = BlackBox(fn, pt.TensorType("float64", shape), vectorized)
+        op = make(pt.TensorType("float64", shape))
     found = op.result_type.shape
     if len(found) != len(result_axes) or any(
         lengths.setdefault(name, n) != n for name, n in zip(result_axes, found, strict=True)
@@ -110,6 +136,14 @@ def _broadcast(
             f"One result of {op} has shape {found}, which does not fit signature={signature!r}. "
             "Mend the signature, or give shape= the shape of one call's result."
         )
+    if op.noisy:
+        # Calls are numbered, as even two with the same arguments need independent estimates.
+        cells: Any = sum(
+            pt.zeros_like(v, dtype="int64").sum(list(range(v.ndim - len(a), v.ndim)))
+            for v, a in zip(tensors, axes, strict=True)
+        )
+        tensors = [*tensors, pt.arange(cells.size).reshape(cells.shape, ndim=cells.ndim)]
+        signature = signature.replace("->", ",()->")
     # Fixed lengths are checked above; PyTensor 2 would not parse them.
     return Blockwise(op, re.sub(r"\b(\d)", r"n\1", signature))(*tensors)
 

@@ -18,6 +18,7 @@ from pymc_rdim.errors import ModelError
 from pymc_rdim.fitting.effort import Effort
 from pymc_rdim.fitting.fit import fit
 from pymc_rdim.fitting.given import assess, bound, with_constant
+from pymc_rdim.fitting.noisy import noise_size
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.model.given import GivenDensity
 from pymc_rdim.model.identity import is_fitted_to, stamped
@@ -32,11 +33,12 @@ LOG_SECONDS = 30.0  # A file cannot show a live line, so it gets a new one this 
 
 @dataclass(frozen=True)
 class Fitted:
-    """A target, as the fit saw it, and its envelope."""
+    """A target, as the fit saw it, and its envelope; ``noise`` is a log estimate's spread."""
 
     target: Target
     problem: Problem
     envelope: Envelope
+    noise: float | None = None
 
     @property
     def least_batch(self) -> int:
@@ -130,16 +132,19 @@ def fit_target(
             ),
             lambda fitted: _typical(fitted[1]),
         )
+        noise = noise_size(problem, result.landmarks[:, :-1]) if target.noisy else None
     if not (isinstance(envelope, Envelope) and result.report is envelope.report):
         report = replace(result.report, evaluations=target.evaluations - before)
         result = replace(result, report=report)
-    return Fitted(target, _silent(problem), result)
+    return Fitted(target, _silent(problem), result, noise)
 
 
 def _fit(
     target: Target, problem: Problem, rng: Rng, envelope: Any, log_c: float | None, is_vouched: bool
 ) -> tuple[Problem, Envelope]:
-    check_repeatable(target, problem, problem.starts[:1])
+    problem = replace(problem, is_noisy=bool(target.noisy))
+    check = _check_seeded if target.noisy else check_repeatable
+    check(target, problem, problem.starts[:1])
     if isinstance(envelope, Envelope):
         _refuse_other_space(envelope, target)
         centred = replace(problem, angle_centre=envelope.angle_centre)
@@ -153,8 +158,21 @@ def _fit(
         problem = replace(problem, angle_centre=np.zeros(problem.size))
         result = assess(problem, GivenDensity(target, envelope), log_c, rng)
     problem = replace(problem, angle_centre=result.angle_centre)
-    check_repeatable(target, problem, result.landmarks[:, :-1])
+    check(target, problem, result.landmarks[:, :-1])
     return problem, stamped(result, target, problem)
+
+
+def _check_seeded(target: Target, problem: Problem, x: Array) -> None:
+    """Raise if a noisy model's estimate at the first of these points depends on more than rng."""
+    (first,) = problem.log_density(x[:1])
+    with target.evaluator.forgetting():
+        (again,) = problem.log_density(x[:1])
+    if not np.isclose(first, again, 1e-9, 1e-3):
+        raise ModelError(
+            f"With the same rng, the log density was {first:.6g} and then {again:.6g} at "
+            f"{problem.space.describe(x[0])}. Draw every random number of {target.noisy[0]} from "
+            "its rng, and give any other random function noisy=True as well."
+        )
 
 
 def _typical(envelope: Envelope) -> Array:

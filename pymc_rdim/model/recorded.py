@@ -42,19 +42,22 @@ class Recorded:
                 )
         computed = {name: graphs[name] for name in (*self.wanted, *self.free)}
         self._target, self._names = target, list(computed)
-        self._graphs = lower_dims(list(computed.values()))
+        self._graphs = target.keys.inserted(lower_dims(list(computed.values())))
         self._is_opaque = calls_user_code(self._graphs)
         self._has_checked = self._has_checked_nan = False
         self._program: Evaluable
         try:
-            self._program = target.program(target.prepare(self._graphs))
+            self._program = target.program(target.prepare(self._graphs), target.extra)
         except Exception as error:
             self._fall_back(f"The recorded variables could not be batched ({error!r}).")
 
     @cached_property
     def _in_pymc(self) -> Compiled:
         target = self._target
-        inputs = [target.symbols[v] for v in (*target.variables, *target.others)]
+        inputs, others = (
+            [target.symbols[v] for v in vs] for vs in (target.variables, target.others)
+        )
+        inputs += [*target.extra, *others]
         return Compiled(target.model, inputs, substituted(self._graphs, target.symbols))
 
     def _fall_back(self, reason: str) -> None:
@@ -64,7 +67,7 @@ class Recorded:
 
     def __call__(self, x: Array) -> dict[str, Array]:
         """Return each variable's value for rows of flat vectors."""
-        values, context = self._target.space.split(x), self._target.context
+        values, context = self._target.split(x), self._target.context
         if isinstance(self._program, Compiled):
             return dict(zip(self._names, self._program(values, context), strict=True))
         try:

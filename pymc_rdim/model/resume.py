@@ -91,7 +91,7 @@ class ResumableTarget(Target):
             if changed & self._in_density:
                 raise checkpoint.refusal(
                     "the function gives other results at stored points, so the log density has "
-                    "changed (or the likelihood is noisy)"
+                    "changed (or it is noisy, and needs noisy=True)"
                 )
             try:
                 evaluator.checkpoint, evaluator.stored = checkpoint, set(evaluator.functions)
@@ -138,12 +138,8 @@ class ResumableTarget(Target):
         self._points = dict(zip((row.tobytes() for row in x), points, strict=True))
 
     def _afresh(self, x: Array) -> Array:
-        self.evaluator.forgetful = True
-        try:
-            with np.errstate(all="ignore"):
-                return self.log_density(x)
-        finally:
-            self.evaluator.forgetful = False
+        with self.evaluator.forgetting(), np.errstate(all="ignore"):
+            return self.log_density(x)
 
     def _require_same(self, checkpoint: Checkpoint, new: Array, old: Array, best: float) -> None:
         floor = max(best - NEGLIGIBLE_NATS, -1e300)

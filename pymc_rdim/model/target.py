@@ -40,6 +40,7 @@ from pymc_rdim.compat import stored_value
 from pymc_rdim.envelopes.space import Space, describe
 from pymc_rdim.errors import BudgetError, LikelihoodError, ModelError
 from pymc_rdim.model.initial import initial_point
+from pymc_rdim.model.noise import Keys, noisy_boxes, refuse_biased, refuse_step
 from pymc_rdim.model.tables import is_foreign, within_tables
 from pymc_rdim.model.witness import Witness
 from pymc_rdim.numerics import Array
@@ -74,6 +75,10 @@ class Target:
         The elementwise log density of each factor that involves the variables, as PyMC wrote it.
     terms : dict
         The same in terms of ``symbols``, ready for `program`.
+    noisy : list of BlackBox
+        The Ops that make the density an estimate.
+    keys : Keys
+        Seeds them. ``extra`` holds its symbol, if the model needs that.
     witness : Witness
         Checks the density against PyMC's.
     fault : str or None
@@ -105,6 +110,12 @@ class Target:
         logps = map(without_shape_draws, lower_dims(model.logp(factors, sum=False)))
         terms = dict(zip(factors, logps, strict=True))
         _refuse_random(terms)
+        self.keys, self.noisy = Keys(), noisy_boxes(list(terms.values()))
+        self.extra = [self.keys.symbol] if self.noisy or noisy_boxes(model.deterministics) else []
+        if self.noisy:
+            refuse_biased(terms)
+            refuse_step([] if self.is_whole else self.noisy, "a step on some of the variables")
+            terms = dict(zip(terms, self.keys.inserted(list(terms.values())), strict=True))
         self.point = (
             dict(point) if point and is_part else _checked_point(initial_point(model), point or {})
         )
@@ -144,7 +155,7 @@ class Target:
         self.terms = self._prepared_terms()
         self._opaque = [factor for factor, term in self.terms.items() if calls_user_code([term])]
         self.is_opaque = bool(self._opaque)
-        self._stages = [self.program([self._total(stage)]) for stage in self.staged_terms()]
+        self._stages = [self.program([self._total(s)], self.extra) for s in self.staged_terms()]
         # Some tables, such as those of integers, say that a value is outside them only by raising.
         self._tolerated = [
             (IndexError,) if stage[0] in self.foreign and "float" not in stage[0].dtype else ()
@@ -220,6 +231,10 @@ class Target:
         if self.fault:
             return Compiled(self.model, [*inputs, *extra, *others], graphs)
         return Program([*inputs, *extra], graphs, self.evaluator, others, self.compile_kwargs)
+
+    def split(self, x: Array) -> list[Array]:
+        """Return the values of the variables, and then of `extra`, for rows of flat vectors."""
+        return self.space.split(x) + [self.keys.of(x) for _ in self.extra]
 
     def staged_terms(self) -> list[list[Variable]]:
         """Return the terms of `staged_factors`."""
@@ -317,7 +332,7 @@ class Target:
     def _through(self, stages: Sequence[Evaluable], x: Array) -> Array:
         finite = self.space.holds(x)
         result, rows = np.where(finite, 0.0, -np.inf), np.flatnonzero(finite)
-        values = self.space.split(x if len(rows) == len(x) else x[rows])
+        values = self.split(x if len(rows) == len(x) else x[rows])
         for stage, tolerated in zip(stages, self._tolerated, strict=False):
             if not len(rows):
                 break
@@ -389,13 +404,13 @@ class Target:
     ) -> LikelihoodError:
         """Return the error for an exception at one row of values, which names those values."""
         values = [value[row : row + 1] for value in values]
-        point = dict(zip(self.space.names, (value[0] for value in values), strict=True))
+        point = dict(zip(self.space.names, (value[0] for value in values), strict=False))
         point |= {v.name: value for v, value in zip(self.others, self.context, strict=True)}
         rvs = [self.model.values_to_rvs[v] for v in self.variables if self.transform(v)]
         with suppress(Exception):  # The transforms may be what raised.
             graphs = self.prepare(self.model.replace_rvs_by_values(rvs))
             if rvs and not calls_user_code(graphs):
-                natural = self.program(graphs)(values, self.context)
+                natural = self.program(graphs, self.extra)(values, self.context)
                 point = {rv.name: value[0] for rv, value in zip(rvs, natural, strict=True)} | point
         message = (
             f"The model raised {type(error).__name__}: {error}\nat {describe(point)}.\n"
@@ -411,13 +426,13 @@ class Target:
         """Hand each `black_box` its remembered result at x, so the trace need not call it."""
         if self.fault:
             return
-        self.evaluate(self._stages[-1], self.space.split(x[None]))
+        self.evaluate(self._stages[-1], self.split(x[None]))
         for calls in self._stages[-1].calls:
             calls.offer_latest()
 
     @cached_property
     def _gradient(self) -> Evaluable | None:
-        if self.space.is_integer.all():
+        if self.space.is_integer.all() or self.noisy:
             return None
         inputs = [self.symbols[v] for v in self.variables]
         try:

@@ -117,9 +117,10 @@ class Witness:
             return
         target.spend(1)
         with suppress(Exception):  # Whatever cannot run as written is left to PyMC.
-            # Nudged, so that the user's code is called at no point twice.
+            # Nudged, so that the user's code is called at no point twice; noise would show it.
             nudged = x * (1 + 100 * target.space.resolution * target.is_opaque)
-            written, is_doubtful = self.as_written(target.space.split(nudged[None]))
+            values = target.split((x if target.noisy else nudged)[None])
+            written, is_doubtful = self.as_written(values)
             if self._agree(ours, written) and (np.isfinite(ours) or not is_doubtful):
                 return
         target.spend(2)
@@ -143,7 +144,8 @@ class Witness:
     def literal(self, values: list[Array]) -> Literal:
         """Return an evaluator of the model's own graphs at the first row of values."""
         target = self._target
-        point = {v: value[0, ...] for v, value in zip(target.variables, values, strict=True)}
+        inputs = zip([*target.variables, *target.extra], values, strict=False)
+        point = {v: value[0, ...] for v, value in inputs}
         point |= dict(zip(target.others, target.context, strict=True))
         return Literal(point, target.model.check_bounds, self._scans)
 
