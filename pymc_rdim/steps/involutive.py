@@ -13,6 +13,7 @@ from pymc_rdim.kernels import involutive
 from pymc_rdim.model.auxiliary import Auxiliary
 from pymc_rdim.model.fitted import numerics
 from pymc_rdim.model.involution import Involution, Move
+from pymc_rdim.model.noise import refuse_step
 from pymc_rdim.model.proposal import Proposal
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
@@ -83,6 +84,7 @@ class InvolutiveMH(Step):
 
     def _build(self) -> None:
         target = self._target = self._new_target()
+        refuse_step(target.noisy, "an involutive step")
         with numerics(target):
             self._built_move = target.witness.around(self._move, self._typical)
             self._link()

@@ -17,6 +17,7 @@ from pymc_rdim.fitting.block_adaptation import unadapted
 from pymc_rdim.fitting.given import reveals_mass
 from pymc_rdim.model.constants import Gap
 from pymc_rdim.model.fitted import Fitted, checked_log_c, fit_target, numerics
+from pymc_rdim.model.noise import refuse_step
 from pymc_rdim.model.prior_mass import PriorMass, prior_mass
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
@@ -38,14 +39,19 @@ def run_statistics(fitted: Fitted, mass: PriorMass) -> Stats:
     report, target = fitted.envelope.report, fitted.target
     # The fit of a block saw the other variables only at their initial values.
     is_final = not target.others
-    return {
-        "rdim_log_c": fitted.envelope.log_c,
-        "rdim_unreached_mass": report.unreached_mass if is_final else np.nan,
-        "rdim_search_complete": report.search_complete or not is_final,
-        "rdim_log_prior_mass": mass.log_mass,
-        "rdim_constants_mcse": float(np.hypot(mass.mcse, report.normaliser_mcse)),
-        "rdim_whole_model": target.is_whole,
-    } | {_GAP_PREFIXES[gap] + name.replace("/", "_"): True for name, gap in mass.gaps.items()}
+    noise = {} if fitted.noise is None else {"rdim_noise": fitted.noise}
+    return (
+        noise
+        | {
+            "rdim_log_c": fitted.envelope.log_c,
+            "rdim_unreached_mass": report.unreached_mass if is_final else np.nan,
+            "rdim_search_complete": report.search_complete or not is_final,
+            "rdim_log_prior_mass": mass.log_mass,
+            "rdim_constants_mcse": float(np.hypot(mass.mcse, report.normaliser_mcse)),
+            "rdim_whole_model": target.is_whole,
+        }
+        | {_GAP_PREFIXES[gap] + name.replace("/", "_"): True for name, gap in mass.gaps.items()}
+    )
 
 
 def mass_of_prior(fitted: Fitted) -> PriorMass:
@@ -133,6 +139,7 @@ class RejectionIndependenceMH(Step):
         known = statistics.REJECTION | dict.fromkeys(
             self._constants.keys() - statistics.REJECTION, bool
         )
+        known |= {"rdim_noise": float} if self._target.noisy else {}
         self._declare(known | ({"lp": float} if self._target.is_whole else {}))
         self.default_tune_steps = BLOCK_TUNE if self._adapts else self._burn_in
 
@@ -270,6 +277,8 @@ class RejectionIndependenceMH(Step):
 
     def _next_draw(self, point: Point, moved: bool) -> tuple[Point, Stats]:
         if moved:
+            if self._in_sample:
+                refuse_step(self._target.noisy, "another step on the same variables")
             # Draws made ahead followed from another state, and more would be wasted likewise.
             self._queue, self._ahead = iter(()), 1
             with np.errstate(all="ignore"):
