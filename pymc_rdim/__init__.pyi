@@ -1,9 +1,10 @@
+from .comparison import compare, log_marginal_likelihood
 from .envelopes.envelope import Envelope
 from .errors import BudgetError, ImproperPosteriorError, LikelihoodError, ModelError
 from .inspection import fit_envelope, plot_envelope
 from .model.black_box import black_box
 from .results.diagnostics import Diagnosis, diagnose
-from .results.evidence import Evidence, compare, log_marginal_likelihood
+from .results.evidence import Evidence
 from .results.plots import plot_weights
 from .sampling import sample
 from .steps.involutive import InvolutiveMH

@@ -16,6 +16,7 @@ from pymc_rdim.model.target import Target
 from pymc_rdim.model.variables import value_variables
 from pymc_rdim.numerics import Array
 from pymc_rdim.results.plots import plot_trials
+from pymc_rdim.sampling import origins
 from pymc_rdim.steps.rejection import RejectionIndependenceMH
 
 
@@ -36,8 +37,8 @@ def fit_envelope(
     ----------
     vars : variable or list of variables, optional
         All free variables by default. Any others are held at their initial values.
-    initvals : dict or list of dicts, optional
-        Hints of where mass lies, in the form that ``pm.sample`` takes.
+    initvals : dict, list of dicts, DataTree or InferenceData, optional
+        Hints of where mass lies: values by name, as ``pm.sample`` takes, or any sampler's draws.
     executor : concurrent.futures.Executor, optional
         Evaluates the likelihood.
     effort : float, default 1
@@ -57,14 +58,15 @@ def fit_envelope(
     model = pm.modelcontext(model)
     target = Target(model, value_variables(model, vars), None, compile_kwargs, executor)
     generator = np.random.default_rng(0 if rng is None else rng)
+    hints, head_start = hints_from(target, initvals)
     return fit_target(
-        target, generator, None, None, hints_from(target, initvals), progressbar, effort
+        target, generator, None, None, hints, progressbar, effort, head_start=head_start
     ).envelope
 
 
 def plot_envelope(
     idata: Any,
-    envelope: Envelope | RejectionIndependenceMH,
+    envelope: Envelope | RejectionIndependenceMH | None = None,
     *,
     var_names: Sequence[str] | str | None = None,
     coords: dict[str, Any] | None = None,
@@ -75,10 +77,11 @@ def plot_envelope(
     Parameters
     ----------
     idata : DataTree or InferenceData
-    envelope : RejectionIndependenceMH or Envelope
-        The step that made the run, or its envelope.
-    var_names : list of str, optional
-        Free variables to show. The first six scalars by default.
+    envelope : RejectionIndependenceMH or Envelope, optional
+        The step that made the run, or its envelope. Not needed for the very object that
+        `pymc_rdim.sample` returned.
+    var_names : str or list of str, optional
+        Free variables to show. By default, the six scalars that the envelope fits worst.
     coords : dict, optional
         For each dimension, the labels to show.
     model : pymc.Model, optional
@@ -90,8 +93,13 @@ def plot_envelope(
     """
     if isinstance(envelope, RejectionIndependenceMH):
         model, envelope = envelope.model, envelope.envelope
+    elif envelope is None and id(idata) in origins:
+        model, envelope = origins[id(idata)]
     if not isinstance(envelope, Envelope):
-        raise TypeError("Call plot_envelope(idata, step), with the step or its Envelope second.")
+        raise TypeError(
+            "Call plot_envelope(idata, step), with the step or its Envelope second. Only the "
+            "object that pymc_rdim.sample returned needs neither; a copy or a saved run does."
+        )
     x = envelope.density.sample(
         np.random.default_rng(0), 20_000 if envelope.space.size < 200 else 2000
     )

@@ -4,6 +4,7 @@ import logging
 import numbers
 import os
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from contextlib import ExitStack
@@ -12,14 +13,13 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.backends.base import MultiTrace
-from pymc.backends.ndarray import NDArray
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from pymc_rdim.calls.checkpoint import Checkpoint
 from pymc_rdim.calls.workers import WorkersFailed
 from pymc_rdim.chains.independence import Draws, burn_in
+from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.errors import BudgetError
 from pymc_rdim.model.fitted import Fitted, checked_log_c, fit_target, numerics
 from pymc_rdim.model.hints import hints_from
@@ -27,11 +27,22 @@ from pymc_rdim.model.progress import Chains, fit_once
 from pymc_rdim.model.recorded import Recorded
 from pymc_rdim.model.resume import ResumableTarget
 from pymc_rdim.model.variables import value_variables
-from pymc_rdim.results.problems import rejection_problems
+from pymc_rdim.results.diagnostics import diagnose
+from pymc_rdim.results.problems import is_hybrid, rejection_problems
 from pymc_rdim.results.statistics import REJECTION
-from pymc_rdim.steps.rejection import mass_of_prior, run_statistics
+from pymc_rdim.steps.compat import filled_trace
+from pymc_rdim.steps.rejection import loaded, mass_of_prior, run_statistics
 
 _log = logging.getLogger("pymc.rdim")
+
+# The model and envelope of each result, by its id, for as long as it lives. Neither can be put in
+# the result itself, which must stay fit to save.
+origins: dict[int, tuple[pm.Model, Envelope]] = {}
+_NOT_TAKEN = {
+    "tune": "the fit takes the place of tuning, so leave it out",
+    "cores": "pass executor= to evaluate the likelihood in parallel",
+    "step": "it is the rejection step; give other steps to pm.sample",
+}
 
 
 def sample(
@@ -46,12 +57,13 @@ def sample(
     envelope: Any = None,
     log_c: float | None = None,
     initvals: Any = None,
-    var_names: list[str] | None = None,
+    var_names: list[str] | str | None = None,
     effort: float = 1.0,
     progressbar: bool = True,
     idata_kwargs: dict[str, Any] | None = None,
     compile_kwargs: dict[str, Any] | None = None,
     model: pm.Model | None = None,
+    **unknown: Any,
 ) -> Any:
     """Sample a whole model with the rejection-driven chain, without going through ``pm.sample``.
 
@@ -73,9 +85,9 @@ def sample(
         It is refused if the log density has changed since.
     envelope, log_c : optional
         As for `RejectionIndependenceMH`.
-    initvals : dict or list of dicts, optional
-        Hints of where mass lies.
-    var_names : list of str, optional
+    initvals : dict, list of dicts, DataTree or InferenceData, optional
+        Hints of where mass lies: values by name, or any sampler's draws.
+    var_names : str or list of str, optional
         The variables to keep. All by default.
     effort : float, default 1
         Scales the search for modes. Raise it to be surer that none is missed.
@@ -91,13 +103,17 @@ def sample(
     DataTree or InferenceData
         What ``pm.sample`` returns. ``sample_stats.attrs["evaluations"]`` counts the evaluations.
     """
+    for name in unknown:
+        remedy = _NOT_TAKEN.get(name, "help(pymc_rdim.sample) lists the arguments")
+        raise TypeError(f"pymc_rdim.sample takes no {name}=: {remedy}.")
+    envelope, var_names = loaded(envelope), [var_names] if isinstance(var_names, str) else var_names
     began, model, log_c = time.monotonic(), pm.modelcontext(model), checked_log_c(log_c)
     draws, chains = _count("draws", draws), _count("chains", chains)
     target_ess = None if target_ess is None else _count("target_ess", np.ceil(target_ess))
     target = ResumableTarget(model, value_variables(model, None), None, compile_kwargs, executor)
     if max_evaluations is not None:
         target.budget = _count("max_evaluations", max_evaluations)
-    hints, recorded = hints_from(target, initvals), Recorded(target, var_names)
+    (hints, head_start), recorded = hints_from(target, initvals), Recorded(target, var_names)
     seed = None if random_seed is None else int(np.random.default_rng(random_seed).integers(2**62))
     with ExitStack() as stack:
         try:
@@ -108,13 +124,13 @@ def sample(
             fit_rng, *rngs = np.random.default_rng(seed).spawn(chains + 1)
 
             def fit(given: Any) -> Fitted:
-                return fit_target(
-                    target, fit_rng, given, log_c, hints, progressbar, effort, envelope is None
-                )
+                options = given, log_c, hints, progressbar, effort, envelope is None
+                return fit_target(target, fit_rng, *options, head_start=head_start)
 
-            fitted = (
-                fit_once(store, fit, log_c, hints) if store and envelope is None else fit(envelope)
-            )
+            if store and envelope is None:
+                fitted = fit_once(store, fit, log_c, [x for x in hints if np.isfinite(x).all()])
+            else:
+                fitted = fit(envelope)
             run = _Run(fitted, recorded, rngs, store)
             stack.enter_context(numerics(target))
             run.sample(draws, target_ess, progressbar, resumable=checkpoint is not None)
@@ -127,15 +143,18 @@ def sample(
                 "was spent."
             ) from None
     columns, stats = run.values(recorded.wanted), run.statistics()
-    shape = stats["lp"].shape
-    stats |= {
-        k: np.full(shape, v) for k, v in run_statistics(fitted, mass_of_prior(fitted)).items()
-    }
-    for message in rejection_problems(stats).values():
-        _log.warning(message)
-    trace = _trace(model, recorded, columns, stats, time.monotonic() - began)
+    constants = run_statistics(fitted, mass_of_prior(fitted), envelope, log_c)
+    stats |= {name: np.full(stats["lp"].shape, value) for name, value in constants.items()}
+    variables = list(recorded.wanted.values())
+    trace = filled_trace(model, variables, columns, stats, time.monotonic() - began)
     idata = pm.to_inference_data(trace, model=model, **(idata_kwargs or {}))
     idata.sample_stats.attrs["evaluations"] = target.evaluations
+    origins[id(idata)] = model, fitted.envelope
+    weakref.finalize(idata, origins.pop, id(idata))
+    # Where local moves make the draws, only the draws themselves can show a problem.
+    if rejection_problems(stats) or is_hybrid(stats):
+        for message in diagnose(idata).problems:
+            _log.warning(message)
     return idata
 
 
@@ -232,30 +251,3 @@ def _joined(rounds: list[list[Draws]], names: Iterable[str]) -> Draws:
         n: np.concatenate([[batch[n] for batch in batches] for batches in rounds], axis=1)
         for n in names
     }
-
-
-def _trace(
-    model: pm.Model, recorded: Recorded, values: Draws, stats: Draws, seconds: float
-) -> MultiTrace:
-    """Fill PyMC's own trace, so that its converter makes the result."""
-    traces = []
-    for chain in range(len(stats["lp"])):
-        trace = NDArray(
-            model=model,
-            vars=list(recorded.wanted.values()),
-            fn=recorded,
-            var_shapes={name: value.shape[2:] for name, value in values.items()},
-            var_dtypes={name: value.dtype for name, value in values.items()},
-        )
-        trace.setup(0, chain, [{name: value.dtype for name, value in stats.items()}])
-        trace.samples = {name: value[chain] for name, value in values.items()}
-        trace._stats = [{name: value[chain] for name, value in stats.items()}]
-        trace.draws = trace.draw_idx = stats["lp"].shape[1]
-        traces.append(trace)
-    result = MultiTrace(traces)
-    result.report._n_tune, result.report._n_draws, result.report._t_sampling = (
-        0,
-        len(result),
-        seconds,
-    )
-    return result

@@ -1,69 +1,132 @@
 """Whether a run can be trusted."""
 
+import html
 import textwrap
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from pymc_rdim.numerics import log_sum_exp
+from pymc_rdim.results import problems as rules
 from pymc_rdim.results import statistics
-from pymc_rdim.results.problems import involutive_problems, rejection_problems, stays
+from pymc_rdim.results.draws import Posterior
+from pymc_rdim.results.evidence import evidence_of
 from pymc_rdim.results.statistics import Statistics
 
-_FORMATS = {
-    "inner acceptance": "{:.1%}",
-    "outer acceptance": "{:.1%}",
-    "share of draws in C": "{:.1%}",
-    "Pareto k of the weights": "{:.2f}",
-    "longest stay": "{:,.0f}",
-    "regenerations": "{:,.0f}",
-    "NaN trials": "{:,.0f}",
-    "audit: unreached mass": "{:.2%}",
-    "involutive acceptance": "{:.1%}",
-    "irreversible moves": "{:,.0f}",
+# Each key of the summary, with the label and format that it is shown in.
+_FIGURES = {
+    "inner acceptance": ("trials kept", "{:.1%}"),
+    "outer acceptance": ("proposals accepted", "{:.1%}"),
+    "share of draws in C": ("draws under the envelope", "{:.1%}"),
+    "Pareto k of the weights": ("Pareto k of the weights", "{:.2f}"),
+    "longest stay": ("longest stay", "{:,.0f}"),
+    "regenerations": ("regenerations", "{:,.0f}"),
+    "NaN trials": ("NaN trials", "{:,.0f}"),
+    "audit: unreached mass": ("unreached mass", "{:.2%}"),
+    "likelihood noise": ("sd of the log likelihood", "{:.2f}"),
+    "involutive acceptance": ("moves accepted", "{:.1%}"),
+    "irreversible moves": ("irreversible moves", "{:,.0f}"),
 }
+BEST_NOISE = 0.92  # For an independence chain: Pitt, Silva, Giordani and Kohn (2012).
 
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """The result of `diagnose`; it prints as a table.
+    """The result of `diagnose`. It prints as a report, verdict first.
 
     Attributes
     ----------
     problems : list of str
-        Each names its likely cause and the remedy.
+        Each says what is wrong, where, and what would help.
     summary : dict
-        The figures in the table, as a list with one entry for each step.
+        The sampler's own figures, as a list with one entry for each step.
+    trusted : dict
+        Whether the ``"means"``, the ``"tails"`` and, if the run has one, the ``"evidence"`` can be
+        trusted.
+    notes : list of str
+        Cautions and advice that are no fault of the run.
+    ess, rhat : Series
+        The bulk ESS and the R-hat of the coordinates that mix worst, worst first.
+    modes : DataFrame
+        A row for each separate cluster of draws, with its ``"probability"`` and the mean of each
+        coordinate.
     """
 
     problems: list[str]
     summary: dict[str, list[float]]
+    trusted: dict[str, bool]
+    notes: list[str]
+    _posterior: Posterior = field(compare=False)
 
     @property
     def ok(self) -> bool:
         """Whether no problem was found."""
         return not self.problems
 
+    @property
+    def ess(self) -> pd.Series:  # noqa: D102
+        return self._posterior.mixing[0]
+
+    @property
+    def rhat(self) -> pd.Series:  # noqa: D102
+        return self._posterior.mixing[1]
+
+    @property
+    def modes(self) -> pd.DataFrame:  # noqa: D102
+        return self._posterior.modes.table
+
+    def _sections(self) -> list[tuple[str, list[str] | pd.DataFrame]]:
+        """Return the report's headings, each with its sentences or its table."""
+        verdict = ["No problems found."] * self.ok
+        for opening, wanted in (("Trust", True), ("Do not rely on", False)):
+            if names := [f"the {name}" for name, flag in self.trusted.items() if flag == wanted]:
+                last = (" and " if wanted else " or ").join(names[-2:])
+                verdict.append(f"{opening} {', '.join([*names[:-2], last])}.")
+        mixing = [f"Smallest ESS {v:,.0f} ({name})." for name, v in self.ess[:1].items()]
+        mixing += [f"Largest R-hat {v:.3f} ({name})." for name, v in self.rhat[:1].items()]
+        mixing += ["One mode."] * (len(self.modes) == 1)
+        sections: list[Any] = [(" ".join(verdict), self.problems + self.notes)]
+        sections += [(" ".join(mixing), [])] * bool(mixing)
+        if len(self.modes) > 1:
+            shown = self.modes[["probability", *self._posterior.modes.separating[:5]]][:8]
+            heading = f"{len(self.modes)} modes" + ", of which the largest" * (len(self.modes) > 8)
+            sections.append((f"{heading}:", shown.map("{:.3g}".format).rename_axis(None)))
+        figures = {
+            _FIGURES[name][0]: ["n/a" if np.isnan(v) else _FIGURES[name][1].format(v) for v in row]
+            for name, row in self.summary.items()
+        }
+        table = pd.DataFrame.from_dict(figures, orient="index").fillna("")
+        return [*sections, ("The sampler's own figures:", table.rename(columns=lambda _: ""))]
+
     def __repr__(self) -> str:
-        lines = [
-            f"{name:<24}"
-            + "".join(f"{'n/a' if np.isnan(v) else _FORMATS[name].format(v):>10}" for v in values)
-            for name, values in self.summary.items()
-        ]
-        notes = [
-            textwrap.fill(p, 88, initial_indent="- ", subsequent_indent="  ") for p in self.problems
-        ]
-        return "\n".join(
-            [*lines, "", *(["Problems:", *notes] if notes else ["No problems found."])]
-        )
+        blocks = []
+        for heading, body in self._sections():
+            if isinstance(body, list):
+                lines = [textwrap.fill(f"- {text}", 80, subsequent_indent="  ") for text in body]
+            else:
+                lines = [textwrap.indent(body.to_string(header=any(body.columns)), "  ")]
+            blocks.append("\n".join([textwrap.fill(heading, 80), *lines]))
+        return "\n\n".join(blocks)
+
+    def _repr_html_(self) -> str:
+        blocks: list[str] = []
+        for heading, body in self._sections():
+            heading = html.escape(heading)
+            blocks.append(f"<p>{heading}</p>" if blocks else f"<p><b>{heading}</b></p>")
+            if isinstance(body, pd.DataFrame):
+                blocks.append(body.to_html(header=any(body.columns), border=0))
+            elif body:
+                blocks.append(f"<ul>{''.join(f'<li>{html.escape(t)}</li>' for t in body)}</ul>")
+        return "".join(blocks)
 
 
 def diagnose(idata: Any) -> Diagnosis:
-    """Check a run for the faults that R-hat and ESS cannot see.
+    """Say what in a run can be trusted, and in which parameters any problem lies.
 
     Chains that share an envelope agree with each other even when it misses part of the posterior.
-    This reads the weights of the trials and the result of the fit's audit instead.
+    So beside ESS and R-hat, this reads the weights of the trials and what the fit's checks found.
 
     Parameters
     ----------
@@ -73,62 +136,71 @@ def diagnose(idata: Any) -> Diagnosis:
     Returns
     -------
     Diagnosis
-        With ``.ok`` and ``.problems``.
+        With ``.ok``, ``.trusted``, ``.problems`` and ``.modes``.
     """
-    moves = statistics.read(idata, "involutive_")
+    moves, posterior = statistics.read(idata, "involutive_"), Posterior(idata)
     has_rejection = not moves or statistics.read(idata, "rdim_")
-    problems, rows = [], []
+    found: dict[str, str] = {}
+    notes, rows, least_ess = {}, [], rules.MIN_ESS_FOR_MEANS
     for stats in statistics.read_rejection(idata) if has_rejection else []:
-        problems += [*rejection_problems(stats).values(), *disagreement(stats)]
+        found |= rules.disagreement(stats) | rules.rejection_problems(stats, posterior)
         rows.append(_rejection_summary(stats))
+        # Draws that should be nearly independent are held to more than a walk's or a block's.
+        if np.all(stats["rdim_whole_model"]):
+            least_ess = rules.MIN_ESS
+        if rules.long_stays(stats)[2]:
+            notes["stay"] = rules.lone_stay(stats, posterior)
+        if (noise := rows[-1].get("likelihood noise", 0)) > 0:
+            notes["noise"] = _noise_advice(noise)
     for stats in moves:
-        problems += involutive_problems(stats).values()
+        found |= rules.involutive_problems(stats)
         accepted, irreversible = stats["involutive_accepted"], stats["involutive_irreversible"]
         rows.append(
             {"involutive acceptance": accepted.mean(), "irreversible moves": irreversible.sum()}
         )
-    summary = {name: [float(row[name]) for row in rows if name in row] for name in _FORMATS}
-    return Diagnosis(problems, {name: values for name, values in summary.items() if values})
+    mixing, ess = rules.mixing_problems(posterior, least_ess), min(posterior.mixing[0], default=0)
+    # Any other problem is the cause of poor mixing, and has the better remedy.
+    if not found.keys() - {"nan"}:
+        found |= mixing
+    is_sound = not (found | mixing).keys() - {"sticky", "slow"}
+    trusted = {
+        "means": is_sound and ess >= rules.MIN_ESS_FOR_MEANS,
+        "tails": not found and "stay" not in notes and ess >= rules.MIN_ESS,
+    }
+    if found:
+        notes.pop("stay", None)
+    elif ess < rules.MIN_ESS:
+        notes["short"] = f"The run is short: tails need an ESS of {rules.MIN_ESS}. Take more draws."
+    with suppress(ValueError):  # The run or the model has no evidence.
+        evidence = evidence_of(idata, posterior)
+        trusted["evidence"] = evidence.reliable
+        if is_sound:
+            notes |= {t: f"Evidence: {t}" for t in evidence.reasons if t not in found.values()}
+    summary = {name: [float(row[name]) for row in rows if name in row] for name in _FIGURES}
+    summary = {name: values for name, values in summary.items() if values}
+    return Diagnosis(list(found.values()), summary, trusted, list(notes.values()), posterior)
 
 
 def _rejection_summary(stats: Statistics) -> dict[str, float]:
     trials = stats["rdim_n_trials"]
+    noise = stats.get("rdim_noise", np.array(np.nan)).mean()
     return {
         "inner acceptance": trials.size / trials.sum(),
         "outer acceptance": stats["rdim_accepted"].mean(),
         "share of draws in C": stats["rdim_dominated"].mean(),
         "Pareto k of the weights": statistics.pareto_k(stats["rdim_candidate_log_weight"].ravel()),
-        "longest stay": stays(stats["rdim_accepted"]).max(),
+        "longest stay": rules.stays(stats["rdim_accepted"]).max(),
         "regenerations": stats["rdim_dominated"].sum(),
         "NaN trials": stats["rdim_n_nan"].sum(),
         "audit: unreached mass": stats["rdim_unreached_mass"].max(),
-    }
+    } | ({"likelihood noise": noise} if noise > 0 else {})
 
 
-def mean_ratio(log_sums: Any, trials: Any) -> tuple[float, float]:
-    """Return the log of the mean of π/h over the trials behind some draws, and its standard error.
-
-    Each draw's sum and count are independent of every other's, so this is a ratio estimator.
-    """
-    estimate = float(log_sum_exp(log_sums) - np.log(trials.sum()))
-    residuals = np.exp(log_sums - estimate) - trials
-    # Under a near-perfect envelope the variance comes from rare trials that weigh nothing, so allow
-    # for one more than was seen.
-    return estimate, float(np.sqrt((residuals**2).sum() + 1) / trials.sum())
-
-
-def disagreement(stats: Statistics) -> list[str]:
-    """Report chains whose envelopes saw different amounts of mass."""
-    if not np.all(stats["rdim_whole_model"]) or np.ptp(stats["rdim_log_c"]) == 0:
-        return []
-    chains = zip(stats["rdim_log_ratio_sum"], stats["rdim_n_trials"], strict=True)
-    estimates, errors = np.array([mean_ratio(*chain) for chain in chains]).T
-    if np.ptp(estimates) < 0.01 + 4 * np.hypot(
-        errors[estimates.argmin()], errors[estimates.argmax()]
-    ):
-        return []
-    return [
-        f"The chains' log evidences differ by {np.ptp(estimates):.2f}, probably because one "
-        "chain's initvals led to a mode that the others never saw. Give every start to the fit: "
-        "RejectionIndependenceMH(envelope=fit_envelope(initvals=[...]))."
-    ]
+def _noise_advice(noise: float) -> str:
+    # The variance of the log likelihood falls in proportion to the number of particles.
+    factor = (noise / BEST_NOISE) ** 2
+    advice = "The number of particles is about right."
+    if not 0.5 < factor < 1.5:
+        change = f"{factor:.1f} times as many" if factor > 1 else f"{1 / factor:.1f} times fewer"
+        advice = f"About {change} particles would give the most effective draws for the time."
+    return f"The estimate of the log likelihood has a standard deviation of {noise:.2f}. {advice}"

@@ -1,7 +1,8 @@
 """The marginal likelihood from the inner trials, and model comparison."""
 
+import html
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,14 @@ import pandas as pd
 
 from pymc_rdim.numerics import Array, normalise
 from pymc_rdim.results import statistics
-from pymc_rdim.results.diagnostics import disagreement, mean_ratio
-from pymc_rdim.results.problems import is_hybrid, rejection_problems
+from pymc_rdim.results.draws import Posterior
+from pymc_rdim.results.problems import (
+    disagreement,
+    is_hybrid,
+    mean_ratio,
+    mixing_problems,
+    rejection_problems,
+)
 
 MIN_DRAWS = 100
 MAX_MCSE = 0.1
@@ -44,37 +51,23 @@ class Evidence:
         headline = f"log marginal likelihood {self.estimate:.3f} ± {self.mcse:.3f}"
         return "\n- ".join([headline + (", unreliable:" if self.reasons else ""), *self.reasons])
 
+    def _repr_html_(self) -> str:
+        headline, *reasons = html.escape(str(self)).split("\n- ")
+        return f"<p><b>{headline}</b></p><ul>{''.join(f'<li>{r}</li>' for r in reasons)}</ul>"
 
-def log_marginal_likelihood(idata: Any) -> Evidence:
-    """Estimate log p(data) from the trials behind a run's draws, with no further likelihood calls.
 
-    The prior is normalised first. A ``Potential``, or a ``logp`` written for an observed
-    ``CustomDist``, counts as part of the likelihood, with whatever constant it has.
-
-    Parameters
-    ----------
-    idata : DataTree or InferenceData
-        A run in which one `RejectionIndependenceMH` step sampled every variable. It may be thinned
-        or sliced by position.
-
-    Returns
-    -------
-    Evidence
-        With ``.estimate``, ``.mcse``, ``.reliable`` and ``.reasons``.
-
-    Raises
-    ------
-    ValueError
-        If a prior is improper, or the step sampled only some of the variables.
-    """
+def evidence_of(idata: Any, posterior: Posterior | None = None) -> Evidence:
+    """Estimate log p(data) from the trials behind a run of the rejection step on a whole model."""
+    posterior = posterior or Posterior(idata)
     whole = [s for s in statistics.read_rejection(idata) if np.all(s["rdim_whole_model"])]
     if not whole:
         raise ValueError(
             "The step sampled only some of the model's variables, so its trials say nothing of the "
-            "marginal likelihood. Give it all of them: pm.sample(step=RejectionIndependenceMH())."
+            "marginal likelihood. Give it all of them, or pass the model: "
+            "log_marginal_likelihood(idata, model=model)."
         )
     stats = whole[0]
-    if improper := _named(stats, statistics.IMPROPER_PREFIX):
+    if improper := statistics.named(stats, statistics.IMPROPER_PREFIX):
         raise ValueError(
             f"The prior of {improper} is improper, so the model has no marginal likelihood. "
             "Give it a proper prior."
@@ -83,12 +76,13 @@ def log_marginal_likelihood(idata: Any) -> Evidence:
     sums, trials = sums[trials > 0], trials[trials > 0]
     if is_hybrid(stats):
         estimate, mcse, doubts = _bridged(stats)
+        doubts += mixing_problems(posterior).values()
     else:
         estimate, mcse = mean_ratio(sums, trials)
         doubts = _noise_reasons(sums, trials, estimate, mcse)
-    problems = rejection_problems(stats)
+    problems = rejection_problems(stats, posterior) | disagreement(stats)
     reasons = [text for kind, text in problems.items() if kind not in ("sticky", "nan")]
-    reasons += disagreement(stats) + doubts
+    reasons += doubts
     log_prior_mass, prior_mcse = (
         stats["rdim_log_prior_mass"].flat[0],
         stats["rdim_constants_mcse"].max(),
@@ -96,27 +90,23 @@ def log_marginal_likelihood(idata: Any) -> Evidence:
     if np.isnan(log_prior_mass):
         log_prior_mass = prior_mcse = 0.0
         reasons += _constant_reasons(stats)
-    # Mass that the audit found unreached is mass that the trials may have missed.
+    # Mass that the fit found unreached is mass that the trials may have missed.
     mcse = float(
         np.sqrt(mcse**2 + prior_mcse**2 + np.nan_to_num(stats["rdim_unreached_mass"].max()) ** 2)
     )
     return Evidence(float(estimate - log_prior_mass), mcse, reasons)
 
 
-def _named(stats: statistics.Statistics, prefix: str) -> str:
-    return ", ".join(repr(name.removeprefix(prefix)) for name in stats if name.startswith(prefix))
-
-
 def _constant_reasons(stats: statistics.Statistics) -> list[str]:
     reasons = []
-    if varying := _named(stats, statistics.VARYING_PREFIX):
+    if varying := statistics.named(stats, statistics.VARYING_PREFIX):
         reasons.append(
             f"The density of {varying} lacks a normalising constant that depends on other "
             "variables, so it cannot be divided out. Put the constant in the logp, or fix the "
             "parameter: for ICAR, use sigma=1 and multiply the variable by the scale."
         )
     # Runs saved by version 0.1 name no variable.
-    if (unknown := _named(stats, statistics.UNKNOWN_PREFIX)) or not varying:
+    if (unknown := statistics.named(stats, statistics.UNKNOWN_PREFIX)) or not varying:
         reasons.append(
             f"The density of {unknown or 'the prior'} is not known to be normalised, and its "
             "constant could not be found; the estimate leaves it out. Use PyMC's distributions "
@@ -157,36 +147,17 @@ def _noise_reasons(sums: Array, trials: Array, estimate: float, mcse: float) -> 
     return []
 
 
-def compare(
-    runs: Mapping[str, Any], prior_odds: Mapping[str, float] | Sequence[float] | None = None
-) -> pd.DataFrame:
-    """Compare models by their marginal likelihoods.
-
-    Parameters
-    ----------
-    runs : mapping
-        From a name to the result of sampling that model. All must have the same observed data.
-    prior_odds : mapping or sequence, optional
-        A positive weight for each model. Equal by default.
-
-    Returns
-    -------
-    DataFrame
-        One row for each model, most probable first, with ``log_evidence``, ``log_bayes_factor``
-        (against the first row) and ``probability``, the ``_mcse`` of each, and ``reliable``.
-        An unreliable estimate comes last with no Bayes factor, and then no model has a probability.
-    """
-    if not isinstance(runs, Mapping) or not runs:
-        raise TypeError('compare takes a dict of runs: compare({"a": idata_a, "b": idata_b}).')
+def ranking(runs: Mapping[str, Any], prior_odds: Any) -> pd.DataFrame:
+    """Return the table of `pymc_rdim.compare` for runs of the rejection step."""
     _refuse_different_data(runs)
     results = {}
     for name, idata in runs.items():
         try:
-            results[name] = log_marginal_likelihood(idata)
+            results[name] = evidence_of(idata)
         except ValueError as error:
             raise ValueError(f"Model {name!r}: {error}") from error
         if not results[name].reliable:
-            warnings.warn(f"Model {name!r} is not ranked: {results[name]}", stacklevel=2)
+            warnings.warn(f"Model {name!r} is not ranked: {results[name]}", stacklevel=3)
     table = pd.DataFrame(
         [(result.estimate, result.mcse, result.reliable) for result in results.values()],
         index=list(runs),

@@ -8,6 +8,7 @@ import numpy as np
 
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
+from pymc_rdim.results.draws import label_of
 
 POSTERIOR, ENVELOPE, UNDOMINATED = "#2b6cb0", "#9aa0a6", "#d1495b"
 MAX_PANELS, MAX_POINTS = 6, 4000
@@ -25,19 +26,27 @@ def _columns(
             raise ValueError(f"Cannot plot {name!r}. Choose var_names from {available}.")
         array = posterior[name].transpose("chain", "draw", ...)
         dims = array.dims[2:]
-        for index in product(*(range(array.sizes[dim]) for dim in dims)):
-            labels = [array[dim].to_numpy()[i] for dim, i in zip(dims, index, strict=True)]
+        values, ticks = array.to_numpy(), [array[dim].to_numpy() for dim in dims]
+        for index in np.ndindex(values.shape[2:]):
+            labels = [tick[i] for tick, i in zip(ticks, index, strict=True)]
             wanted = (
-                np.isin(label, (coords or {}).get(dim, label))
+                dim not in (coords or {}) or np.isin(label, coords[dim])
                 for dim, label in zip(dims, labels, strict=True)
             )
             if all(wanted):
-                label = f"{name}[{', '.join(map(str, labels))}]" if dims else name
                 entry: Any = (..., *index)
-                columns.append((label, array.to_numpy()[entry].ravel(), trials[name][entry]))
+                columns.append((label_of(name, labels), values[entry].ravel(), trials[name][entry]))
     if not columns:
         raise ValueError(f"coords={coords} selects nothing from {names}.")
-    return columns if var_names and len(columns) <= 2 * MAX_PANELS else columns[:MAX_PANELS]
+    return columns
+
+
+def _misfit(draws: Array, drawn: Array) -> float:
+    """Return the largest gap between two distribution functions, with more weight in the tails."""
+    draws, drawn = np.sort(draws), np.sort(drawn)
+    marks = draws[(len(draws) * np.array([0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98])).astype(int)]
+    ours, theirs = (np.searchsorted(x, marks, "right") / len(x) for x in (draws, drawn))
+    return float(np.abs(np.arcsin(ours**0.5) - np.arcsin(theirs**0.5)).max())
 
 
 def plot_trials(
@@ -47,6 +56,10 @@ def plot_trials(
     import matplotlib.pyplot as plt
 
     columns = _columns(statistics.group(idata, "posterior"), trials, var_names, coords)
+    total = len(columns)
+    if total > (2 if var_names else 1) * MAX_PANELS:
+        worst = np.argsort([-_misfit(*column[1:]) for column in columns])[:MAX_PANELS]
+        columns = [columns[i] for i in sorted(worst)]
     outside = ~statistics.read_rejection(idata)[0]["rdim_dominated"].ravel().astype(bool)
     shown = np.arange(len(outside)) % -(-len(outside) // MAX_POINTS) == 0
     size = len(columns)
@@ -77,7 +90,17 @@ def plot_trials(
         ax.set(xlim=limits[column], xlabel=label if row == size - 1 else None)
         ax.tick_params(labelbottom=row == size - 1, labelleft=column == 0 < row, labelsize=8)
         ax.spines[["top", "right"]].set_visible(False)
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="upper right", frameon=False)
+    figure.legend(
+        *axes[0, 0].get_legend_handles_labels(),
+        loc="upper right",
+        bbox_to_anchor=(1, 0.95),
+        frameon=False,
+    )
+    if size < total:
+        figure.suptitle(
+            f"The {size} worst fitted of {total:,} coordinates. For the other {total - size:,}, "
+            "pass var_names= or coords=."
+        )
     return axes
 
 
@@ -93,7 +116,11 @@ def _marginal(
         (
             draws[outside],
             len(draws),
-            {"color": UNDOMINATED, "fill": True, "label": "draws where π > c·h"},
+            {
+                "color": UNDOMINATED,
+                "fill": True,
+                "label": "draws where the envelope is thin (π > c·h)",
+            },
         ),
         (drawn, len(drawn), {"color": "#5f6368", "linewidth": 1.3, "label": "envelope"}),
     ):

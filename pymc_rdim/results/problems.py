@@ -1,23 +1,22 @@
-"""What in a run's statistics shows that its draws cannot be trusted.
+"""What shows that a run's draws cannot be trusted, where that lies, and what would help.
 
-The rules hold for one chain as for several, so the step applies them as it runs.
+The rules on statistics hold for one chain as for several, so the step applies them as it runs.
 """
+
+from typing import Any
 
 import numpy as np
 
-from pymc_rdim.numerics import Array
+from pymc_rdim.numerics import Array, log_sum_exp
+from pymc_rdim.results import statistics
+from pymc_rdim.results.draws import Posterior
 from pymc_rdim.results.statistics import Statistics
 
 MAX_UNREACHED_MASS = 0.005
 MAX_AUTOCORRELATION_TIME = 4.0
 MAX_NAN_SHARE = 0.5
 MAX_DIVERGING_SHARE = 0.005
-
-_REMEDY = (
-    "If the model is differentiable, use NUTS (plain pm.sample()). Otherwise reparameterise it "
-    "(non-centre a hierarchy, tighten vague priors), or, if envelope= or log_c= was given, leave "
-    "it out."
-)
+MIN_ESS, MIN_ESS_FOR_MEANS = 400, 100
 
 
 def stays(accepted: Array) -> Array:
@@ -27,44 +26,72 @@ def stays(accepted: Array) -> Array:
     return np.diff(np.r_[np.flatnonzero(starts), starts.size])
 
 
-def fit_problems(unreached_mass: float, search_complete: bool) -> dict[str, str]:
+def remedy(stats: Statistics) -> str:
+    """Return what would help a poor fit, given what is known of the model."""
+    if statistics.GIVEN in stats:
+        return "Leave out envelope= and log_c=, to have them fitted."
+    change = "Tighten any vague priors"
+    if centred := statistics.named(stats, statistics.CENTRED_PREFIX):
+        change = f"Non-centre {centred} (sample it at unit scale, then multiply)"
+    if statistics.GRADIENT_FREE in stats:
+        return f"{change}, or compare with pm.sample_smc."
+    return f"{change}, or compare with NUTS (plain pm.sample())."
+
+
+def fit_problems(stats: Statistics, posterior: Posterior | None = None) -> dict[str, str]:
     """Return the problems that are known before any draw, by kind."""
     found = {}
-    if unreached_mass > MAX_UNREACHED_MASS:
+    if (mass := np.max(stats["rdim_unreached_mass"])) > MAX_UNREACHED_MASS:
         found["unreached"] = (
-            f"The audit found about {unreached_mass:.1%} of the posterior where the envelope "
-            "proposes too little, so the draws may miss it. The posterior probably has too many "
-            f"non-Gaussian dimensions, or a neck or tail, for this envelope. {_REMEDY}"
+            f"About {mass:.1%} of the posterior lies where the sampler seldom goes, so the draws "
+            f"may miss it.{_thinnest(stats, posterior)} {remedy(stats)}"
         )
-    if not search_complete:
+    if not np.all(stats["rdim_search_complete"]):
+        apart = posterior and posterior.listed(posterior.modes.separating)
         found["modes"] = (
             "The search was still finding modes when it stopped, so some are probably missing. "
-            "Remove the symmetry that repeats them (order the components of a mixture), or narrow "
-            "the priors."
+            + (f"Those found differ in {apart}. " if apart else "")
+            + "Raise effort=, narrow the priors, or remove any symmetry that repeats them."
         )
     return found
 
 
-def rejection_problems(stats: Statistics) -> dict[str, str]:
-    """Return the problems of a rejection step, by kind."""
-    found = fit_problems(
-        np.max(stats["rdim_unreached_mass"]), bool(np.all(stats["rdim_search_complete"]))
-    )
+def rejection_problems(stats: Statistics, posterior: Posterior | None = None) -> dict[str, str]:
+    """Return the problems of a rejection step, by kind. With the draws, they name parameters."""
+    found = fit_problems(stats, posterior)
     trials, nans = stats["rdim_n_trials"].sum(), stats["rdim_n_nan"].sum()
     if trials > 100 and nans > MAX_NAN_SHARE * trials and not is_hybrid(stats):
         found["nan"] = (
-            f"{nans / trials:.0%} of the trials gave NaN and counted as zero density. A solver "
-            "may be failing where the posterior has mass: mend it, or exclude that region in the "
-            "prior."
+            f"The model gave NaN at {nans / trials:.0%} of the points tried, which counted as "
+            "impossible. If the posterior has mass there, mend the computation; if not, exclude "
+            "that region in the prior."
         )
+    # What follows are other signs of the region that the first would already have reported.
+    if "unreached" in found:
+        return found
+    longest, is_thin, _ = long_stays(stats)
     if (share := stats["rdim_diverging"].mean()) > MAX_DIVERGING_SHARE:
+        place = posterior and posterior.place_of(stats["rdim_diverging"])
         found["diverging"] = (
-            f"Local moves diverged in {share:.1%} of the draws, so they may not enter a narrow "
-            "part of the posterior, such as a funnel's neck. Reparameterise the model."
+            f"{share:.1%} of the draws diverged{f', mostly at {place}' if place else ''}, so a "
+            f"narrow part of the posterior may be missing. {remedy(stats)}"
         )
-    # Where local moves carry the chain, its stays and its reach mean nothing.
-    is_carried = is_hybrid(stats) and np.isnan(stats["rdim_unreached_mass"]).all()
-    return found if is_carried else found | _stay_problems(stats)
+    elif is_thin:
+        found["heavy"] = (
+            "A tail or a mode is reached too seldom, so its share of the draws is uncertain and "
+            f"some of it may be missing. The longest stay at one point was {longest} draws."
+            f"{_thinnest(stats, posterior)} {remedy(stats)}"
+        )
+    elif not _is_carried(stats):
+        # The longest stay has been judged by itself.
+        draws, lengths = stats["rdim_accepted"].shape[1], np.sort(stays(stats["rdim_accepted"]))
+        time = (lengths[:-1] ** 2).sum() / max(lengths[:-1].sum(), 1)
+        if time > MAX_AUTOCORRELATION_TIME and 100 <= draws < 250 * time:
+            found["sticky"] = (
+                f"Chains repeat themselves so often that about {time:.0f} draws count as one. "
+                f"Take more draws. {remedy(stats)}"
+            )
+    return found
 
 
 def is_hybrid(stats: Statistics) -> bool:
@@ -74,28 +101,64 @@ def is_hybrid(stats: Statistics) -> bool:
     )
 
 
-def _stay_problems(stats: Statistics) -> dict[str, str]:
-    found = {}
-    draws, lengths = stats["rdim_accepted"].shape[1], stays(stats["rdim_accepted"])
-    tolerated = max(30, 0.03 * draws)
-    heaviest = np.max(stats["rdim_candidate_log_weight"])
-    # Under a very low c every weight is high, and only their spread matters.
-    heaviest -= max(0.0, np.median(stats["rdim_candidate_log_weight"]))
-    time = (lengths**2).sum() / lengths.sum()
-    is_whole = np.all(stats["rdim_whole_model"]) and not is_hybrid(stats)
-    if lengths.max() > tolerated or (is_whole and heaviest > np.log(2 * tolerated)):
-        found["heavy"] = (
-            f"The envelope is too thin somewhere: a chain stayed {lengths.max()} draws at one "
-            f"point, and one trial weighed 10^{heaviest / np.log(10):.1f} times what c allows. "
-            "Its tails are too light, or it misses a mode, so that region is sampled unevenly. "
-            f"{_REMEDY}"
-        )
-    elif time > MAX_AUTOCORRELATION_TIME and 100 <= draws < 250 * time:
-        found["sticky"] = (
-            f"The outer test rejects so often that about {time:.0f} draws count as one, because "
-            f"the envelope fits poorly or c is low. Take more draws. {_REMEDY}"
-        )
-    return found
+def _is_carried(stats: Statistics) -> bool:
+    """Say whether local moves carry the chain, so that its stays and its reach mean nothing."""
+    return is_hybrid(stats) and bool(np.isnan(stats["rdim_unreached_mass"]).all())
+
+
+def long_stays(stats: Statistics) -> tuple[int, bool, bool]:
+    """Return the longest stay, whether stays show a thin envelope, and whether any stands out.
+
+    A sound envelope now and then gives one long stay. Two, or a far longer one, are a pattern.
+    """
+    lengths = stays(stats["rdim_accepted"])
+    tolerated = max(30, 0.03 * stats["rdim_accepted"].shape[1])
+    excesses = [] if _is_carried(stats) else [lengths / tolerated]
+    if np.all(stats["rdim_whole_model"]) and not is_hybrid(stats):
+        # A weight is the stay to be expected. Under a very low c only their spread matters.
+        weights = stats["rdim_candidate_log_weight"]
+        excesses.append(np.exp(np.fmin(weights - max(0, np.median(weights)), 99)) / tolerated / 2)
+    is_thin = any(excess.max() > 2 or (excess > 1).sum() > 1 for excess in excesses)
+    return int(lengths.max()), is_thin, any(excess.max() > 1 for excess in excesses)
+
+
+def _thinnest(stats: Statistics, posterior: Posterior | None) -> str:
+    if posterior is None:
+        return " diagnose(idata) says where."
+    place = posterior.place_of(stats["rdim_log_weight"] * stats["rdim_accepted"])
+    return f" It is worst at {place}." if place else ""
+
+
+def lone_stay(stats: Statistics, posterior: Posterior) -> str:
+    """Describe a stay that stands out, but is no pattern."""
+    weights = np.where(stats["rdim_accepted"], stats["rdim_log_weight"], 0)
+    place = posterior.place_of(weights * (weights == weights.max()))
+    return (
+        f"One point far in a tail{f', at {place},' if place else ''} weighs as much as dozens of "
+        f"draws (the longest stay was {long_stays(stats)[0]}). Extreme quantiles are rough; more "
+        "draws will settle them."
+    )
+
+
+def mixing_problems(posterior: Posterior, least_ess: int = MIN_ESS) -> dict[str, str]:
+    """Report a low ESS or a high R-hat. A short run is held only to what its length allows."""
+    (ess, rhat), (chains, draws) = posterior.mixing, posterior.shape
+    slow = ess[ess < min(least_ess, chains * draws / 10)]
+    # Sound chains with that ESS seldom have a higher R-hat than this.
+    apart = rhat[rhat > 1 + max(12 / least_ess, 15 / max(draws, 1))]
+    if len(apart):
+        return {
+            "mixing": f"The chains disagree about {posterior.listed(apart.index)}: R-hat is up to "
+            f"{apart.max():.2f}, and the ESS as low as {ess.min():,.0f}. Take more draws; if "
+            "that does not help, they are in different modes."
+        }
+    if len(slow):
+        return {
+            "slow": f"The draws of {posterior.listed(slow.index)} are worth as few as "
+            f"{slow.min():,.0f} independent ones. Take {np.ceil(1.2 * MIN_ESS / slow.min()):.0f} "
+            "times as many."
+        }
+    return {}
 
 
 def involutive_problems(stats: Statistics) -> dict[str, str]:
@@ -109,3 +172,32 @@ def involutive_problems(stats: Statistics) -> dict[str, str]:
             "longer."
         )
     return found
+
+
+def mean_ratio(log_sums: Any, trials: Any) -> tuple[float, float]:
+    """Return the log of the mean of π/h over the trials behind some draws, and its standard error.
+
+    Each draw's sum and count are independent of every other's, so this is a ratio estimator.
+    """
+    estimate = float(log_sum_exp(log_sums) - np.log(trials.sum()))
+    residuals = np.exp(log_sums - estimate) - trials
+    # Under a near-perfect envelope the variance comes from rare trials that weigh nothing, so allow
+    # for one more than was seen.
+    return estimate, float(np.sqrt((residuals**2).sum() + 1) / trials.sum())
+
+
+def disagreement(stats: Statistics) -> dict[str, str]:
+    """Report chains whose envelopes saw different amounts of mass."""
+    if not np.all(stats["rdim_whole_model"]) or np.ptp(stats["rdim_log_c"]) == 0:
+        return {}
+    chains = zip(stats["rdim_log_ratio_sum"], stats["rdim_n_trials"], strict=True)
+    estimates, errors = np.array([mean_ratio(*chain) for chain in chains]).T
+    if np.ptp(estimates) < 0.01 + 4 * np.hypot(
+        errors[estimates.argmin()], errors[estimates.argmax()]
+    ):
+        return {}
+    return {
+        "disagreement": f"The chains' log evidences differ by {np.ptp(estimates):.2f}, probably "
+        "because one chain's initvals led to a mode that the others never saw. Give every start to "
+        "the fit: RejectionIndependenceMH(initvals=[...])."
+    }

@@ -38,12 +38,28 @@ INVOLUTIVE: dict[str, type] = {
 IMPROPER_PREFIX = "rdim_improper_prior_"
 VARYING_PREFIX = "rdim_varying_constant_"
 UNKNOWN_PREFIX = "rdim_unknown_constant_"
+CENTRED_PREFIX = "rdim_centred_"
+# Present only where they hold.
+GIVEN, GRADIENT_FREE = "rdim_given", "rdim_gradient_free"
 
 
 def group(idata: Any, name: str) -> Any:
     """Return a group of ``InferenceData`` or a ``DataTree`` as a dataset, or None."""
     found: Any = getattr(idata, name, None)
     return found.to_dataset() if hasattr(found, "to_dataset") else found
+
+
+def named(stats: Statistics, prefix: str) -> str:
+    """List the variables whose names travel under a prefix."""
+    return ", ".join(repr(name.removeprefix(prefix)) for name in stats if name.startswith(prefix))
+
+
+def by_chain(array: Any) -> Any:
+    """Return a labelled array with chain and draw first, however it was selected or stacked."""
+    if "sample" in array.dims:
+        array = array.unstack("sample")
+    array = array.expand_dims([dim for dim in ("chain", "draw") if dim not in array.dims])
+    return array.transpose("chain", "draw", ...)
 
 
 def read(idata: Any, prefix: str) -> list[Statistics]:
@@ -60,10 +76,7 @@ def read(idata: Any, prefix: str) -> list[Statistics]:
             raise ValueError(
                 "This idata has no draws. Pass the run whole, or a slice that has some."
             )
-        if "sample" in array.dims:
-            array = array.unstack("sample")
-        array = array.expand_dims([dim for dim in ("chain", "draw") if dim not in array.dims])
-        values = array.transpose("chain", "draw", ...).to_numpy()
+        values = by_chain(array).to_numpy()
         for index, layer in enumerate(np.moveaxis(values.reshape(*values.shape[:2], -1), 2, 0)):
             steps.setdefault((sampler, index), {})[name] = layer
     return list(steps.values())

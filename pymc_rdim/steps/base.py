@@ -1,10 +1,10 @@
-"""What the steps share: PyMC's life cycle, points, statistics and the progress bar."""
+"""What the steps share: PyMC's life cycle, points and statistics."""
 
 import multiprocessing
 import os
 import uuid
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from functools import cached_property
 from operator import itemgetter
@@ -14,16 +14,14 @@ import numpy as np
 import pymc as pm
 from pymc.stats.convergence import SamplerWarning, WarningType
 from pymc.step_methods.compound import Competence, StepMethodState
-from rich.progress import TextColumn
-from rich.table import Column
 
+from pymc_rdim.errors import ModelError
 from pymc_rdim.model.target import Target
 from pymc_rdim.model.variables import value_variables
 from pymc_rdim.numerics import Array, Rng
-from pymc_rdim.steps.compat import VersionedStep
+from pymc_rdim.steps.compat import Stats, VersionedStep
 
 Point = dict[str, Array]
-Stats = dict[str, Any]
 
 
 class _Notice(SamplerWarning):
@@ -62,11 +60,9 @@ def scalar_statistics(dtypes: Mapping[str, type]) -> dict[str, Any]:
 class Step(VersionedStep):
     """A step on a `Target`, rebuilt when the data or user's code changes, reset for each chain.
 
-    Subclasses implement `_build`, `_start`, `_advance` and `_problems`.
+    Subclasses implement `_build`, `_describe`, `_start`, `_advance` and `_problems`.
     """
 
-    _state_class = StepMethodState
-    _COLUMNS: ClassVar[dict[str, tuple[str, str]]] = {}
     _WATCHED: tuple[str, ...]
     _target: Target
 
@@ -78,26 +74,63 @@ class Step(VersionedStep):
         initial_point: Any,
         compile_kwargs: Any,
     ) -> None:
-        self.model = pm.modelcontext(model)
-        self.vars = value_variables(self.model, variables)
-        self._names = [variable.name for variable in self.vars]
+        self._chosen, self._bound = variables, None
         self._initial_point, self._compile_kwargs = initial_point, compile_kwargs
         self.rng = np.random.default_rng(deepcopy(rng))
         # With no seed the fit is still repeatable, so that pm.sample's seed alone fixes the draws.
         self._fit_seed = 0 if rng is None else int(self.rng.integers(2**62))
+        model = pm.Model.get_context(error_if_none=False) if model is None else model
+        self._follows_context = model is None
+        if model is not None:
+            self._bind(model)
+
+    @property
+    def model(self) -> pm.Model:
+        """The model that the step samples."""
+        self._require_model()
+        return self._bound
+
+    @property
+    def vars(self) -> list[Any]:
+        """The value variables that the step samples."""
+        # pm.sample asks for these first, and in the parent process, so workers inherit one fit.
+        if self._follows_context:
+            model = pm.Model.get_context(error_if_none=False)
+            if model is not None and model is not self._bound:
+                self._bind(model)
+        self._require_model()
+        return self._variables
+
+    def _require_model(self) -> None:
+        if self._bound is None:
+            raise ModelError(
+                f"This {type(self).__name__} has no model yet. Give it model=, or make it or call "
+                "pm.sample inside `with model:`."
+            )
+
+    def _bind(self, model: pm.Model) -> None:
+        self._variables = value_variables(model, self._chosen)
+        self._names = [variable.name for variable in self._variables]
         self._identity, self._run, self.tune = uuid.uuid4().hex, "", True
         self._process = os.getpid()
         self._warning: SamplerWarning | None
         self._remaining: int | None = None
         self._in_sample = self._started = False
         self._chains_run: set[tuple[Any, ...]] = set()
-        self._build()
+        self._bound = model
+        try:
+            self._build()
+        except BaseException:
+            self._bound = None
+            raise
         self._said = self._target.fault
+        self._describe()
 
     def _new_target(self, executor: Any = None) -> Target:
         # A forked worker that builds again has only a dead copy of the executor.
         executor = executor if os.getpid() == self._process else None
-        return Target(self.model, self.vars, self._initial_point, self._compile_kwargs, executor)
+        point, options = self._initial_point, self._compile_kwargs
+        return Target(self.model, self._variables, point, options, executor)
 
     def _declare(self, statistics: Mapping[str, type]) -> None:
         self.stats_dtypes_shapes = scalar_statistics(statistics)
@@ -105,6 +138,10 @@ class Step(VersionedStep):
 
     def _build(self) -> None:
         """Make everything that depends on the data."""
+        raise NotImplementedError
+
+    def _describe(self) -> None:
+        """Tell PyMC of the statistics and the tuning that this model needs."""
         raise NotImplementedError
 
     def _start(self, point: Point) -> None:
@@ -136,10 +173,12 @@ class Step(VersionedStep):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy starts its own chain, so it needs no buffers.
-        return self.__dict__ | {"_started": False, "_chain": None, "_queue": None}
+        return super().__getstate__() | {"_started": False, "_chain": None, "_queue": None}
 
     def step(self, point: Point) -> tuple[Point, list[Stats]]:
         """Make one transition from a PyMC point."""
+        if self._bound is None:
+            self.vars  # noqa: B018
         if self._target.is_stale(thorough=not self._started) or self._code_has_changed():
             self._build()
             self._started = False
@@ -220,24 +259,3 @@ class Step(VersionedStep):
     def competence(var: Any, has_grad: bool = False) -> Competence:
         """Accept every kind of variable, without being chosen automatically."""
         return Competence.COMPATIBLE
-
-    def _progressbar_config(self, n_chains: int = 1) -> tuple[list[Any], dict[str, list[float]]]:
-        columns = [
-            TextColumn(f"{{task.fields[{name}]:{style}}}", table_column=Column(title, ratio=1))
-            for name, (title, style) in self._COLUMNS.items()
-        ]
-        return columns, {name: [0.0] * n_chains for name in self._COLUMNS}
-
-    def _make_progressbar_update_functions(self) -> tuple[Callable[[Stats], Stats]]:
-        # PyMC does not say which chain a draw is from, so the averages are over recent draws of
-        # all.
-        averages, state = dict.fromkeys(self._COLUMNS, 0.0), {"count": 0, "failing": False}
-
-        def update(stats: Stats) -> Stats:
-            state["count"] += 1
-            state["failing"] |= stats["warning"] is not None
-            for name, average in averages.items():
-                averages[name] += (float(stats[name]) - average) / min(state["count"], 500)
-            return {**averages, "failing": state["failing"]}
-
-        return (update,)

@@ -62,7 +62,7 @@ class InvolutiveMH(Step):
     name = "involutive_mh"
     default_tune_steps = 1000
     stats_dtypes_shapes = scalar_statistics(statistics.INVOLUTIVE)
-    _COLUMNS: ClassVar = {"involutive_accepted": ("Accepted", ".0%")}
+    _COLUMNS: ClassVar = {"involutive_accepted": ("Accept", ".0%")}
     _WATCHED = ("involutive_accepted", "involutive_irreversible", "involutive_nan")
 
     def __init__(
@@ -80,6 +80,8 @@ class InvolutiveMH(Step):
     ) -> None:
         self._given = involution, auxiliary, log_jac_det
         self._configure(vars, model, rng, initial_point, compile_kwargs)
+
+    def _describe(self) -> None:
         self._declare(statistics.INVOLUTIVE)
 
     def _build(self) -> None:

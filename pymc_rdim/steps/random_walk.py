@@ -44,7 +44,7 @@ class InvolutiveRandomWalk(InvolutiveMH):
     """
 
     name = "involutive_random_walk"
-    _COLUMNS: ClassVar = InvolutiveMH._COLUMNS | {"involutive_scaling": ("Scaling", ".3g")}
+    _COLUMNS: ClassVar = InvolutiveMH._COLUMNS | {"involutive_scaling": ("Scale", ".2g")}
 
     def __init__(
         self,
@@ -61,9 +61,11 @@ class InvolutiveRandomWalk(InvolutiveMH):
         self._scaling, self._cov = scaling, cov
         self._adapts = scaling is None and cov is None
         self._configure(vars, model, rng, initial_point, compile_kwargs)
+
+    def _describe(self) -> None:
         self._declare(statistics.INVOLUTIVE | {"involutive_scaling": float})
-        if self._walk.worth > 10 * self._target.space.size and not self._target.others:
-            self.default_tune_steps = 500
+        is_known = self._walk.worth > 10 * self._target.space.size and not self._target.others
+        self.default_tune_steps = 500 if is_known else InvolutiveMH.default_tune_steps
 
     def _move(self) -> Move:
         target = self._target

@@ -1,12 +1,14 @@
 """The rejection-driven independence step."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any, ClassVar
 
 import numpy as np
 import pymc as pm
+from pytensor.graph.traversal import ancestors
 
 from pymc_rdim.backend.graph import calls_user_code
 from pymc_rdim.chains.block import BlockChain
@@ -17,8 +19,10 @@ from pymc_rdim.fitting.block_adaptation import unadapted
 from pymc_rdim.fitting.given import reveals_mass
 from pymc_rdim.model.constants import Gap
 from pymc_rdim.model.fitted import Fitted, checked_log_c, fit_target, numerics
+from pymc_rdim.model.hints import hints_from
 from pymc_rdim.model.noise import refuse_step
 from pymc_rdim.model.prior_mass import PriorMass, prior_mass
+from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
 from pymc_rdim.results.problems import fit_problems, rejection_problems
@@ -27,6 +31,7 @@ from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
 _log = logging.getLogger("pymc.rdim")
 
 BLOCK_TUNE = 600
+_LOCATION_SCALE = "normal", "multivariate_normal", "t", "laplace", "cauchy", "lognormal"
 _GAP_PREFIXES = {
     Gap.IMPROPER: statistics.IMPROPER_PREFIX,
     Gap.VARYING: statistics.VARYING_PREFIX,
@@ -34,24 +39,42 @@ _GAP_PREFIXES = {
 }
 
 
-def run_statistics(fitted: Fitted, mass: PriorMass) -> Stats:
+def loaded(envelope: Any) -> Any:
+    """Return what the user passed as ``envelope``, read from its file if it is a path."""
+    return Envelope.load(envelope) if isinstance(envelope, str | os.PathLike) else envelope
+
+
+def run_statistics(fitted: Fitted, mass: PriorMass, given: Any, log_c: float | None) -> Stats:
     """Return the statistics that are the same for every draw of a run."""
     report, target = fitted.envelope.report, fitted.target
     # The fit of a block saw the other variables only at their initial values.
     is_final = not target.others
-    noise = {} if fitted.noise is None else {"rdim_noise": fitted.noise}
-    return (
-        noise
-        | {
-            "rdim_log_c": fitted.envelope.log_c,
-            "rdim_unreached_mass": report.unreached_mass if is_final else np.nan,
-            "rdim_search_complete": report.search_complete or not is_final,
-            "rdim_log_prior_mass": mass.log_mass,
-            "rdim_constants_mcse": float(np.hypot(mass.mcse, report.normaliser_mcse)),
-            "rdim_whole_model": target.is_whole,
-        }
-        | {_GAP_PREFIXES[gap] + name.replace("/", "_"): True for name, gap in mass.gaps.items()}
-    )
+    flags = [_GAP_PREFIXES[gap] + name for name, gap in mass.gaps.items()]
+    # What a remedy depends on: a stored run is diagnosed without its model.
+    flags += [statistics.CENTRED_PREFIX + name for name in _centred(target)]
+    flags += [statistics.GIVEN] * (log_c is not None or not isinstance(given, Envelope | None))
+    flags += [statistics.GRADIENT_FREE] * bool(target.is_opaque or target.space.is_integer.any())
+    present: Stats = {flag.replace("/", "_"): True for flag in flags}
+    present |= {} if fitted.noise is None else {"rdim_noise": fitted.noise}
+    return present | {
+        "rdim_log_c": fitted.envelope.log_c,
+        "rdim_unreached_mass": report.unreached_mass if is_final else np.nan,
+        "rdim_search_complete": report.search_complete or not is_final,
+        "rdim_log_prior_mass": mass.log_mass,
+        "rdim_constants_mcse": float(np.hypot(mass.mcse, report.normaliser_mcse)),
+        "rdim_whole_model": target.is_whole,
+    }
+
+
+def _centred(target: Target) -> list[str]:
+    """Name the step's variables whose prior has a location and a scale that is itself sampled."""
+    free = set(target.model.free_RVs)
+    return [
+        rv.name
+        for rv in map(target.model.values_to_rvs.get, target.variables)
+        if getattr(rv.owner.op, "name", None) in _LOCATION_SCALE
+        and free & set(ancestors(rv.owner.inputs[-1:]))
+    ]
 
 
 def mass_of_prior(fitted: Fitted) -> PriorMass:
@@ -72,12 +95,15 @@ class RejectionIndependenceMH(Step):
     ----------
     vars : variable or list of variables, optional
         What the step samples. All free variables by default.
-    envelope : Envelope, distribution or dict, optional
-        The density h, used as given: the result of `fit_envelope`; a PyMC ``.dist()`` or frozen
-        SciPy distribution, for one variable in its own space; or a dict of those by name, where
-        ``"sigma"`` means the variable's own space and ``"sigma_log__"`` the transformed one.
+    envelope : Envelope, path, distribution or dict, optional
+        The density h, used as given: the result of `fit_envelope`, or the file that it was saved
+        to; a PyMC ``.dist()`` or frozen SciPy distribution, for one variable in its own space; or
+        a dict of those by name, where ``"sigma"`` means the variable's own space and
+        ``"sigma_log__"`` the transformed one.
     log_c : float, optional
         The log of c, on the scale of the model's joint density.
+    initvals : dict, list of dicts, DataTree or InferenceData, optional
+        Hints of where mass lies, for every chain: values by name, or any sampler's draws.
     executor : concurrent.futures.Executor, optional
         Evaluates the likelihood. Use it with ``pm.sample(cores=1)``.
     effort : float, default 1
@@ -85,6 +111,7 @@ class RejectionIndependenceMH(Step):
     progressbar : bool, default True
         Whether a fit that takes more than two seconds shows its progress.
     model : pymc.Model, optional
+        With none here or in context, the step fits the model in whose context it is sampled.
     rng : int or Generator, optional
         Seeds the fit, which is repeatable without it. ``pm.sample``'s seed drives the chains.
     initial_point : dict, optional
@@ -103,9 +130,8 @@ class RejectionIndependenceMH(Step):
     name = "rejection_independence_mh"
     stats_dtypes_shapes = scalar_statistics(statistics.REJECTION)
     _COLUMNS: ClassVar = {
-        "rdim_n_trials": ("Trials/draw", ".1f"),
-        "rdim_accepted": ("Accepted", ".0%"),
-        "rdim_dominated": ("Dominated", ".0%"),
+        "rdim_n_trials": ("Trials", ".1f"),
+        "rdim_accepted": ("Accept", ".0%"),
     }
 
     _WATCHED = (
@@ -123,6 +149,7 @@ class RejectionIndependenceMH(Step):
         *,
         envelope: Any = None,
         log_c: float | None = None,
+        initvals: Any = None,
         executor: Executor | None = None,
         effort: float = 1.0,
         progressbar: bool = True,
@@ -132,10 +159,12 @@ class RejectionIndependenceMH(Step):
         compile_kwargs: dict[str, Any] | None = None,
         blocked: bool = True,
     ) -> None:
-        self._given, self._log_c = envelope, checked_log_c(log_c)
+        self._given, self._log_c, self._initvals = loaded(envelope), checked_log_c(log_c), initvals
         self._executor, self._effort, self._progressbar = executor, effort, progressbar
         self._wants_executor = executor is not None
         self._configure(vars, model, rng, initial_point, compile_kwargs)
+
+    def _describe(self) -> None:
         known = statistics.REJECTION | dict.fromkeys(
             self._constants.keys() - statistics.REJECTION, bool
         )
@@ -146,34 +175,31 @@ class RejectionIndependenceMH(Step):
     @property
     def envelope(self) -> Envelope:
         """The envelope; for a block, the one at the other variables' initial values."""
+        self._require_model()
         return self._fitted.envelope
 
-    def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        args, kwargs = super().__getnewargs_ex__()
-        return args, {"model": kwargs["model"], "blocked": True}
-
     def __getstate__(self) -> dict[str, Any]:
-        kept = {"_executor": None, "_BlockedStep__newargs": self.__getnewargs_ex__()}
-        return super().__getstate__() | kept
+        return super().__getstate__() | {"_executor": None}
 
     def _fit(self, hints: Sequence[Array] = ()) -> Fitted:
         rng = np.random.default_rng(self._fit_seed)
         shown = self._progressbar and not self._in_sample
-        return fit_target(self._target, rng, self._given, self._log_c, hints, shown, self._effort)
+        points, head_start = hints_from(self._target, self._initvals)
+        options = self._given, self._log_c, [*points, *hints], shown, self._effort
+        return fit_target(self._target, rng, *options, head_start=head_start)
 
     def _build(self) -> None:
         target = self._target = self._new_target(self._executor)
         self._fitted = self._fit()
         self._by_start = {self._bytes(target.point): self._fitted}
         self._mass = mass_of_prior(self._fitted)
-        self._constants = run_statistics(self._fitted, self._mass)
+        self._constants = run_statistics(self._fitted, self._mass, self._given, self._log_c)
         self._adapts = bool(target.others) and self._given is None
         self._burn_in = burn_in(self.envelope)
         self._feeds_trace = not target.others and calls_user_code(self.model.deterministics)
         self._announced: dict[str, str] = {}
         if not self._in_sample and not target.others:
-            report = self.envelope.report
-            self._announced = fit_problems(report.unreached_mass, report.search_complete)
+            self._announced = fit_problems(self._constants)
             for message in self._announced.values():
                 _log.warning(message)
 
@@ -200,7 +226,7 @@ class RejectionIndependenceMH(Step):
                 self._start_block()
                 return
             fitted = self._fitted_for(point)
-            self._constants = run_statistics(fitted, self._mass)
+            self._constants = run_statistics(fitted, self._mass, self._given, self._log_c)
             self._chain = new_chain(fitted.problem, fitted.envelope, self.rng, fitted.least_batch)
             self._chain.restart(target.space.flatten(point))
         self._held = self._bytes(point)
@@ -224,7 +250,7 @@ class RejectionIndependenceMH(Step):
                         "The initvals led to a mode that the search had missed. Chains that "
                         "start there now sample it, but any that start elsewhere do not. To give "
                         "several starts to all chains, use "
-                        "RejectionIndependenceMH(envelope=fit_envelope(initvals=[...]))."
+                        "RejectionIndependenceMH(initvals=[...])."
                     )
                 }
             )

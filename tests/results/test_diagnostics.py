@@ -21,13 +21,13 @@ def test_the_table_of_a_good_run():
         pytest.approx(1 / values(idata, "rdim_n_trials").mean())
     ]
     for label in (
-        "outer acceptance",
-        "in C",
+        "proposals accepted",
+        "under the envelope",
         "Pareto k",
         "longest stay",
         "regenerations",
         "NaN",
-        "audit",
+        "unreached",
     ):
         assert label in str(diagnosis)
 

@@ -270,8 +270,8 @@ def test_a_problem_is_logged_once(cores, caplog):
             cores=cores,
         )
     assert not diagnose(idata).ok
-    assert caplog.text.count("The envelope is too thin") == 1
-    assert caplog.text.count("The audit found") == 1
+    assert caplog.text.count("where the sampler seldom goes") == 1
+    assert caplog.text.count("Leave out envelope=") == 1
 
 
 def test_few_tuning_draws_are_asked_for():

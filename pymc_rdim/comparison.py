@@ -1,0 +1,91 @@
+"""The evidence and model comparison, for this package's runs and for any other sampler's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+import pymc as pm
+
+from pymc_rdim.results import statistics
+from pymc_rdim.results.evidence import Evidence, evidence_of, ranking
+from pymc_rdim.sampling import sample
+
+
+def log_marginal_likelihood(idata: Any, *, model: Any = None, **options: Any) -> Evidence:
+    """Estimate log p(data).
+
+    The prior is normalised first. A ``Potential``, or a ``logp`` written for an observed
+    ``CustomDist``, counts as part of the likelihood, with whatever constant it has.
+
+    Parameters
+    ----------
+    idata : DataTree or InferenceData
+        Without ``model``, a run in which one `RejectionIndependenceMH` step sampled every variable.
+        It may be thinned or sliced by position, and no likelihood is called.
+    model : pymc.Model or bambi.Model, optional
+        With it, ``idata`` may come from any sampler. Its draws only start a fit: the estimate is
+        for this model, from new trials.
+    **options
+        With ``model``, passed to `pymc_rdim.sample`: ``draws``, ``effort``, ``executor`` and so on.
+        The result is repeatable without a ``random_seed``.
+
+    Returns
+    -------
+    Evidence
+        With ``.estimate``, ``.mcse``, ``.reliable`` and ``.reasons``.
+
+    Raises
+    ------
+    ValueError
+        If a prior is improper, or the run needs ``model``.
+    """
+    if model is None and options:
+        raise TypeError(f"{next(iter(options))}= is for a new fit, and needs model= too.")
+    return evidence_of(_run(idata, model, "log_marginal_likelihood(idata, model=model)", options))
+
+
+def compare(
+    runs: Mapping[str, Any], prior_odds: Mapping[str, float] | Sequence[float] | None = None
+) -> pd.DataFrame:
+    """Compare models by their marginal likelihoods.
+
+    Parameters
+    ----------
+    runs : mapping
+        From a name to the result of sampling that model, or to ``(idata, model)`` if another
+        sampler made the draws. All must have the same observed data.
+    prior_odds : mapping or sequence, optional
+        A positive weight for each model. Equal by default.
+
+    Returns
+    -------
+    DataFrame
+        One row for each model, most probable first, with ``log_evidence``, ``log_bayes_factor``
+        (against the first row) and ``probability``, the ``_mcse`` of each, and ``reliable``.
+        An unreliable estimate comes last with no Bayes factor, and then no model has a probability.
+    """
+    if not isinstance(runs, Mapping) or not runs:
+        raise TypeError('compare takes a dict of runs: compare({"a": idata_a, "b": idata_b}).')
+    own = {}
+    for name, run in runs.items():
+        idata, model = run if isinstance(run, tuple) else (run, None)
+        own[name] = _run(idata, model, f"compare({{{name!r}: (idata, model), ...}})", {})
+    return ranking(own, prior_odds)
+
+
+def _run(idata: Any, model: Any, usage: str, options: dict[str, Any]) -> Any:
+    """Return a run of the rejection step: this one, or a new one that starts from its draws."""
+    if model is None:
+        if not statistics.read(idata, "rdim_"):
+            raise ValueError(
+                "This is not a whole run of RejectionIndependenceMH or pymc_rdim.sample, so its "
+                f"model is needed: {usage}."
+            )
+        return idata
+    # Bambi keeps the PyMC model in its back end.
+    model = getattr(getattr(model, "backend", None), "model", model)
+    if not isinstance(model, pm.Model):
+        raise TypeError(f"The model must be PyMC's, or a fitted one of Bambi's: {usage}.")
+    free = [rv.name for rv in model.free_RVs]
+    options = {"chains": 2, "random_seed": 0, "var_names": free} | options
+    return sample(model=model, initvals=idata, **options)

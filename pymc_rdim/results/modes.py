@@ -1,0 +1,44 @@
+"""Separate clusters among draws, found by cutting at deep valleys of their density."""
+
+import numpy as np
+
+from pymc_rdim.numerics import Array
+
+WINDOW = 20  # Draws in each estimate of the density, and so in the smallest mode.
+DEPTH = 6.0  # Chance alone makes valleys about four times lower than the peaks beside them.
+
+
+def unimodality(x: Array) -> Array:
+    """Return each column's kurtosis less squared skewness: 1 for two points, 3 for a normal."""
+    z = (x - x.mean(axis=0)) / x.std(axis=0)
+    squares = z * z
+    return (squares * squares).mean(axis=0) - (squares * z).mean(axis=0) ** 2
+
+
+def clusters(x: Array, rows: Array) -> list[Array]:
+    """Split these rows of x until no valley is left."""
+    if len(rows) < 3 * WINDOW or not x.shape[1]:
+        return [rows]
+    part = x[rows] - x[rows].mean(axis=0)
+    # Modes may overlap in every coordinate; the axes of the fourth moments then show them.
+    white, sizes, _ = np.linalg.svd(part / (part.std(axis=0) + 1e-300), full_matrices=False)
+    white = white[:, sizes > 1e-6 * sizes[0]]
+    axes = np.linalg.eigh((white.T * (white**2).sum(axis=1)) @ white)[1]
+    # Rounded, so that repeats of a draw stay equal.
+    for position in (*part.T, *(white @ axes).round(9).T):
+        if (cut := _valley(np.unique(position))) is not None:
+            return clusters(x, rows[position <= cut]) + clusters(x, rows[position > cut])
+    return [rows]
+
+
+def _valley(values: Array) -> float | None:
+    """Return the last of some sorted values before their deepest valley, if it is deep enough."""
+    if len(values) < 3 * WINDOW:
+        return None
+    widths = values[WINDOW:] - values[:-WINDOW]
+    left, right = np.minimum.accumulate(widths), np.minimum.accumulate(widths[::-1])[::-1]
+    depths = widths / np.maximum(left, right)
+    start = int(np.argmax(depths))
+    if depths[start] < DEPTH:
+        return None
+    return float(values[start + np.argmax(np.diff(values[start : start + WINDOW + 1]))])
