@@ -1,14 +1,22 @@
 """The evidence and model comparison, for this package's runs and for any other sampler's."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pymc as pm
 
+from pymc_rdim.fitting.paths import weigh
+from pymc_rdim.model.fitted import numerics
+from pymc_rdim.model.hints import flat_draws
 from pymc_rdim.results import statistics
 from pymc_rdim.results.evidence import Evidence, evidence_of, ranking
-from pymc_rdim.sampling import sample
+from pymc_rdim.sampling import origins, sample
+
+WITNESS_DRAWS = 200
+MAX_STRAY_SHARE = 0.01
 
 
 def log_marginal_likelihood(idata: Any, *, model: Any = None, **options: Any) -> Evidence:
@@ -41,7 +49,7 @@ def log_marginal_likelihood(idata: Any, *, model: Any = None, **options: Any) ->
     """
     if model is None and options:
         raise TypeError(f"{next(iter(options))}= is for a new fit, and needs model= too.")
-    return evidence_of(_run(idata, model, "log_marginal_likelihood(idata, model=model)", options))
+    return _estimated(idata, model, "log_marginal_likelihood(idata, model=model)", options)[1]
 
 
 def compare(
@@ -66,26 +74,58 @@ def compare(
     """
     if not isinstance(runs, Mapping) or not runs:
         raise TypeError('compare takes a dict of runs: compare({"a": idata_a, "b": idata_b}).')
-    own = {}
+    own, results = {}, {}
     for name, run in runs.items():
         idata, model = run if isinstance(run, tuple) else (run, None)
-        own[name] = _run(idata, model, f"compare({{{name!r}: (idata, model), ...}})", {})
-    return ranking(own, prior_odds)
+        usage = f"compare({{{name!r}: (idata, model), ...}})"
+        try:
+            own[name], results[name] = _estimated(idata, model, usage, {})
+        except ValueError as error:
+            raise ValueError(f"Model {name!r}: {error}") from error
+    return ranking(own, results, prior_odds)
 
 
-def _run(idata: Any, model: Any, usage: str, options: dict[str, Any]) -> Any:
-    """Return a run of the rejection step: this one, or a new one that starts from its draws."""
+def _estimated(idata: Any, model: Any, usage: str, options: dict[str, Any]) -> tuple[Any, Evidence]:
+    """Return this run, or a new one that starts from its draws, with its evidence."""
     if model is None:
         if not statistics.read(idata, "rdim_"):
             raise ValueError(
                 "This is not a whole run of RejectionIndependenceMH or pymc_rdim.sample, so its "
                 f"model is needed: {usage}."
             )
-        return idata
+        return idata, evidence_of(idata)
     # Bambi keeps the PyMC model in its back end.
     model = getattr(getattr(model, "backend", None), "model", model)
     if not isinstance(model, pm.Model):
         raise TypeError(f"The model must be PyMC's, or a fitted one of Bambi's: {usage}.")
     free = [rv.name for rv in model.free_RVs]
-    options = {"chains": 2, "random_seed": 0, "var_names": free} | options
-    return sample(model=model, initvals=idata, **options)
+    defaults: dict[str, Any] = {"chains": 2, "random_seed": 0, "var_names": free}
+    run = sample(model=model, initvals=idata, **defaults | options)
+    evidence = evidence_of(run)
+    if (share := _stray_share(idata, run)) > MAX_STRAY_SHARE:
+        reason = (
+            f"{share:.0%} of the given draws lie where the model has a high density that the new "
+            "trials never reach, so a mode may be left out. Raise effort=, or check that the draws "
+            "are from this model."
+        )
+        evidence = replace(evidence, reasons=[*evidence.reasons, reason])
+    return run, evidence
+
+
+def _stray_share(idata: Any, run: Any) -> float:
+    """Return the share of the given draws that far outweigh all of the new run's.
+
+    They can cast doubt on the estimate, but never vouch for it.
+    """
+    fitted = origins[id(run)]
+    x = flat_draws(fitted.target, idata.posterior, WITNESS_DRAWS)
+    x, envelope = x[np.isfinite(x).all(axis=1)], fitted.envelope
+    if not len(x):
+        return 0.0
+    x, rng = envelope.space.wrapped(x, envelope.angle_centre), np.random.default_rng(0)
+    fitted.target.budget = np.inf
+    with numerics(fitted.target):
+        log_h = weigh(fitted.problem, envelope.density, envelope.path, x, rng)
+        log_weights = fitted.problem.log_density(x) - log_h - envelope.log_c
+    heaviest = max(float(run.sample_stats["rdim_log_weight"].max()), 0)
+    return float(np.mean(log_weights > heaviest + np.log(20)))

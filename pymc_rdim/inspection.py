@@ -94,7 +94,7 @@ def plot_envelope(
     if isinstance(envelope, RejectionIndependenceMH):
         model, envelope = envelope.model, envelope.envelope
     elif envelope is None and id(idata) in origins:
-        model, envelope = origins[id(idata)]
+        model, envelope = origins[id(idata)].target.model, origins[id(idata)].envelope
     if not isinstance(envelope, Envelope):
         raise TypeError(
             "Call plot_envelope(idata, step), with the step or its Envelope second. Only the "

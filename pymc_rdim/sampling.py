@@ -19,7 +19,6 @@ from rich.progress import MofNCompleteColumn, Progress, TimeRemainingColumn
 from pymc_rdim.calls.checkpoint import Checkpoint
 from pymc_rdim.calls.workers import WorkersFailed
 from pymc_rdim.chains.independence import Draws, burn_in
-from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.errors import BudgetError
 from pymc_rdim.model.fitted import Fitted, checked_log_c, fit_target, numerics
 from pymc_rdim.model.hints import hints_from
@@ -35,9 +34,9 @@ from pymc_rdim.steps.rejection import loaded, mass_of_prior, run_statistics
 
 _log = logging.getLogger("pymc.rdim")
 
-# The model and envelope of each result, by its id, for as long as it lives. Neither can be put in
-# the result itself, which must stay fit to save.
-origins: dict[int, tuple[pm.Model, Envelope]] = {}
+# The fit behind each result, by its id, for as long as it lives. It cannot be put in the result
+# itself, which must stay fit to save.
+origins: dict[int, Fitted] = {}
 _NOT_TAKEN = {
     "tune": "the fit takes the place of tuning, so leave it out",
     "cores": "pass executor= to evaluate the likelihood in parallel",
@@ -125,7 +124,7 @@ def sample(
 
             def fit(given: Any) -> Fitted:
                 options = given, log_c, hints, progressbar, effort, envelope is None
-                return fit_target(target, fit_rng, *options, head_start=head_start)
+                return fit_target(target, fit_rng, *options, head_start)
 
             if store and envelope is None:
                 fitted = fit_once(store, fit, log_c, [x for x in hints if np.isfinite(x).all()])
@@ -149,7 +148,7 @@ def sample(
     trace = filled_trace(model, variables, columns, stats, time.monotonic() - began)
     idata = pm.to_inference_data(trace, model=model, **(idata_kwargs or {}))
     idata.sample_stats.attrs["evaluations"] = target.evaluations
-    origins[id(idata)] = model, fitted.envelope
+    origins[id(idata)] = fitted
     weakref.finalize(idata, origins.pop, id(idata))
     # Where local moves make the draws, only the draws themselves can show a problem.
     if rejection_problems(stats) or is_hybrid(stats):

@@ -76,7 +76,7 @@ def _allows(target: Target, rv: Any, x: Array) -> bool:
 
 
 def _from_draws(target: Target, posterior: Any) -> tuple[list[Array], Density | None]:
-    x = _flat_draws(target, posterior)
+    x = flat_draws(target, posterior, MOST_DRAWS)
     is_given = ~np.isnan(x).all(axis=0)
     x = np.where(is_given, x, target.space.flatten(target.point))
     x = x[np.isfinite(x).all(axis=1)]
@@ -99,7 +99,7 @@ def _from_draws(target: Target, posterior: Any) -> tuple[list[Array], Density | 
         return list(x[list(dict.fromkeys(rows))]), fit_student(x) if has_shape else None
 
 
-def _flat_draws(target: Target, posterior: Any) -> Array:
+def flat_draws(target: Target, posterior: Any, most: int) -> Array:
     """Return evenly spaced draws on the sampled scale, with NaN for the variables they lack."""
     model, space, natural = target.model, target.space, {}
     for rv in model.free_RVs:
@@ -108,7 +108,7 @@ def _flat_draws(target: Target, posterior: Any) -> Array:
             leading = [dim for dim in ("chain", "draw", "sample") if dim in array.dims]
             values = array.transpose(*leading, ...).to_numpy()
             values = values.reshape(-1, *values.shape[len(leading) :])
-            natural[rv] = values[:: len(values) // (MOST_DRAWS + 1) + 1]
+            natural[rv] = values[:: max(1, -(-len(values) // most))]
     x = np.full((max(map(len, natural.values()), default=0), space.size), np.nan)
     for variable, where in zip(target.variables, space.slices, strict=True):
         rv, transform = model.values_to_rvs[variable], target.transform(variable)

@@ -79,7 +79,7 @@ class Diagnosis:
 
     def _sections(self) -> list[tuple[str, list[str] | pd.DataFrame]]:
         """Return the report's headings, each with its sentences or its table."""
-        verdict = ["No problems found."] * self.ok
+        verdict = ["No problems found."] * (self.ok and self.trusted["means"])
         for opening, wanted in (("Trust", True), ("Do not rely on", False)):
             if names := [f"the {name}" for name, flag in self.trusted.items() if flag == wanted]:
                 last = (" and " if wanted else " or ").join(names[-2:])
@@ -145,7 +145,7 @@ def diagnose(idata: Any) -> Diagnosis:
     for stats in statistics.read_rejection(idata) if has_rejection else []:
         found |= rules.disagreement(stats) | rules.rejection_problems(stats, posterior)
         rows.append(_rejection_summary(stats))
-        # Draws that should be nearly independent are held to more than a walk's or a block's.
+        # Draws that should be nearly independent are at fault if slow; a walk's only need time.
         if np.all(stats["rdim_whole_model"]):
             least_ess = rules.MIN_ESS
         if rules.long_stays(stats)[2]:
@@ -159,6 +159,8 @@ def diagnose(idata: Any) -> Diagnosis:
             {"involutive acceptance": accepted.mean(), "irreversible moves": irreversible.sum()}
         )
     mixing, ess = rules.mixing_problems(posterior, least_ess), min(posterior.mixing[0], default=0)
+    if least_ess < rules.MIN_ESS and "slow" in mixing:
+        notes["short"] = mixing.pop("slow")
     # Any other problem is the cause of poor mixing, and has the better remedy.
     if not found.keys() - {"nan"}:
         found |= mixing
@@ -170,7 +172,7 @@ def diagnose(idata: Any) -> Diagnosis:
     if found:
         notes.pop("stay", None)
     elif ess < rules.MIN_ESS:
-        notes["short"] = f"The run is short: tails need an ESS of {rules.MIN_ESS}. Take more draws."
+        notes.setdefault("short", f"Tails need an ESS of {rules.MIN_ESS}. Take more draws.")
     with suppress(ValueError):  # The run or the model has no evidence.
         evidence = evidence_of(idata, posterior)
         trusted["evidence"] = evidence.reliable

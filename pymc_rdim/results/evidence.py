@@ -147,17 +147,14 @@ def _noise_reasons(sums: Array, trials: Array, estimate: float, mcse: float) -> 
     return []
 
 
-def ranking(runs: Mapping[str, Any], prior_odds: Any) -> pd.DataFrame:
-    """Return the table of `pymc_rdim.compare` for runs of the rejection step."""
+def ranking(
+    runs: Mapping[str, Any], results: Mapping[str, Evidence], prior_odds: Any
+) -> pd.DataFrame:
+    """Return the table of `pymc_rdim.compare` for runs and their evidences."""
     _refuse_different_data(runs)
-    results = {}
-    for name, idata in runs.items():
-        try:
-            results[name] = evidence_of(idata)
-        except ValueError as error:
-            raise ValueError(f"Model {name!r}: {error}") from error
-        if not results[name].reliable:
-            warnings.warn(f"Model {name!r} is not ranked: {results[name]}", stacklevel=3)
+    for name, result in results.items():
+        if not result.reliable:
+            warnings.warn(f"Model {name!r} is not ranked: {result}", stacklevel=3)
     table = pd.DataFrame(
         [(result.estimate, result.mcse, result.reliable) for result in results.values()],
         index=list(runs),
