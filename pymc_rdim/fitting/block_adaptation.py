@@ -156,6 +156,8 @@ class Learner:
         if np.mean(logp - log_h - start.pool.log_evidence > np.log(3 * UNREACHED)) > 0.02:
             envelope = frozen(refine(start, self._rng)[0])
             self._measurements = []
+            # Matching moments would drag separate modes out of place.
+            self._movable &= start.modes == 1
             self._adopt(unadapted(problem, envelope, self._rng, is_given=False))
             self._latest = self.conditional.warp(())
 

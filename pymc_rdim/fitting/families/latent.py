@@ -67,7 +67,9 @@ def _fit(problem: Problem, split: Split, rng: Rng) -> Fit | None:
     elif len(conditional.span) == 2 and conditional.layout.floats > 30 * problem.size:
         fitter = replace(fitter, layout=diagonalised(conditional))
         conditional = fitter.conditional(cloud._replace(diagonal=np.ones(len(cloud.mean))))
-    marginal = fit_marginal(fitter.marginal(conditional), cloud.shared, rng) if len(frame) else None
+    marginal = (
+        fit_marginal(fitter.marginal(conditional), cloud.shared, rng, frame) if len(frame) else None
+    )
     if split.is_gaussian:
         return assemble(problem, fitter.density(conditional, marginal), marginal, path, rng)
     whitener = np.linalg.inv(marginal.draft.main_mode.factor if marginal else frame).T

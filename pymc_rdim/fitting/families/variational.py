@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 DIFFERENCE = 0.4  # Standard deviations in a difference; wide enough to see a kink.
 MAX_SPAN, SPAN_FLOATS = 200, 2**23
-MAX_TRIAL_SECONDS = 0.05
+MAX_TRIAL_SECONDS = 0.015  # Past this for one factorisation, Hamiltonian moves are quicker.
 
 Latent = LatentGaussian | Regional
 

@@ -1,0 +1,86 @@
+"""The constant, the pool, the stacking and the witness, each against a known answer."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import stats
+
+from pymc_rdim.envelopes.student import StudentT
+from pymc_rdim.fitting.constant import choose_constant
+from pymc_rdim.fitting.pool import Pool
+from pymc_rdim.fitting.stacking import stack
+from pymc_rdim.fitting.witness import witness
+from pymc_rdim.model.problem import as_problem
+from pymc_rdim.model.target import Target
+from tests.support import SIGMAS
+
+
+def normal(mean, scale, size=1):
+    return StudentT(np.full(size, float(mean)), scale * np.eye(size), 1e7)
+
+
+def problem_of(prior):
+    with pm.Model() as model:
+        prior()
+    return as_problem(Target(model, model.value_vars))
+
+
+def test_a_plan_predicts_a_chain_with_two_weights():
+    """π/h is 1/2 on a fifth of the posterior, and 4/3 on the rest."""
+    log_ratios, mass = np.log([0.5, 4 / 3]), np.array([0.2, 0.8])
+    dominating = choose_constant(log_ratios, mass, 0.0, 1e-6, 1e-6, log_c=np.log(2))
+    assert dominating.trials == pytest.approx(2)
+    assert dominating.autocorrelation_time == pytest.approx(1)
+    # The ratios are binned 5% wide.
+    clipped = choose_constant(log_ratios, mass, 0.0, 1e-6, 1e-6, log_c=0.0)
+    assert clipped.trials == pytest.approx(1 / (0.4 * 0.5 + 0.6), rel=0.03)
+    assert clipped.autocorrelation_time == pytest.approx(
+        0.2 + 0.8 * (2 / (0.75 / 0.8) - 1), rel=0.03
+    )
+    assert clipped.mismatch == pytest.approx(mass @ np.exp(log_ratios), rel=0.03)
+
+
+def test_the_constant_falls_as_trials_grow_dear():
+    log_ratios = np.random.default_rng(0).normal(0.5, 1, 5000)
+    cheap, dear = (choose_constant(log_ratios, np.ones(5000), 0.0, s, 1e-4) for s in (1e-7, 1e-3))
+    assert cheap.trials > 3 * dear.trials
+    assert cheap.autocorrelation_time < dear.autocorrelation_time < 1.45
+    far = choose_constant(np.r_[log_ratios, [12.0] * 100], np.ones(5100), 0.0, 1e-3, 1e-4)
+    assert far.unreached_mass == pytest.approx(100 / 5100, abs=0.002)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_pool_weighs_proposals_that_each_miss_half(seed):
+    pool = Pool(problem_of(lambda: pm.Normal("x")), np.random.default_rng(seed))
+    efficiencies = [pool.add(normal(mean, 0.7), 4000) for mean in (-1.5, 1.5, 0)]
+    assert max(efficiencies[:2]) < 0.1 < 0.4 < pool.size / 12_000
+    error = np.sqrt(1 / pool.size - 1 / 12_000)
+    assert abs(pool.log_evidence) < SIGMAS * error
+    trained, _ = pool.training(12_000)
+    assert not np.isin(pool.x[pool.validation()[0]], trained).any()
+
+
+def test_stacking_finds_the_mixture_and_drops_the_useless():
+    rng = np.random.default_rng(0)
+    parts = [normal(-4, 1), normal(4, 1), normal(0, 30)]
+    x = rng.normal(np.where(rng.random(8000) < 0.8, -4, 4))[:, None]
+    logp = np.logaddexp(
+        np.log(0.8) + parts[0].log_density(x), np.log(0.2) + parts[1].log_density(x)
+    )
+    stacked = stack(parts, x, logp, np.ones(len(x)), most=5)
+    assert stacked.components == tuple(parts[:2])
+    assert stacked.weights[0] == pytest.approx(0.8, abs=SIGMAS * np.sqrt(0.16 / 8000))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_walkers_drift_into_a_tail_that_no_trial_reaches(seed):
+    problem, rng = problem_of(lambda: pm.Cauchy("x", 0, 1)), np.random.default_rng(seed)
+    heard = []
+    for density in (normal(0, 2), StudentT(np.zeros(1), np.eye(1), 1.0)):
+        pool = Pool(problem, rng)
+        pool.add(density, 300)
+        heard.append(witness(problem, density, 1.0, pool, normal(0, 2), True, rng))
+    # Past |x| = 7.1, π exceeds ten times c·h. Walkers are still on their way there.
+    missing = 2 * stats.cauchy.sf(7.1)
+    assert problem.effort.poor_mass < heard[0].unreached_mass < 2 * missing
+    assert heard[1].unreached_mass == len(heard[1].strays) == 0
