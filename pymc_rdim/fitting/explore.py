@@ -49,7 +49,9 @@ def explore(problem: Problem, rng: Rng, tempers: bool = True) -> Exploration | N
         draft, pool = Draft(laplace, laplace), Pool(problem, rng)
         draft = draft if head_start is None else draft.joined_by(head_start)
         efficiency = pool.add(draft.density, first_round(problem, draft))
-        if efficiency > useless and (survey.is_regular or head_start is not None):
+        # One Student-t comes from the user's draws, which may have missed what tempering finds.
+        is_confirmed = not isinstance(head_start, StudentT | None)
+        if efficiency > useless and (survey.is_regular or is_confirmed):
             return Exploration(problem, draft, pool, survey.is_regular, *found)
     if not tempers:
         return None
