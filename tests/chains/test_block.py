@@ -12,7 +12,8 @@ from tests.support import assert_mean, run, values
 
 
 def test_no_trial_is_drawn_under_bounds_that_have_moved():
-    envelope = Mock(wraps=stats.halfcauchy(), spec=["rvs", "logpdf"])
+    envelope = stats.halfcauchy()
+    envelope.rvs = Mock(wraps=envelope.rvs)
     with pm.Model():
         x = pm.Uniform("x", 0, pm.LogNormal("top"))
         step = RejectionIndependenceMH([x], envelope=envelope, rng=1)
