@@ -1,5 +1,6 @@
 """A regression at default settings: draws, a diagnosis, and the marginal likelihood."""
 
+import arviz as az
 import numpy as np
 import pymc as pm
 
@@ -15,9 +16,5 @@ if __name__ == "__main__":
         pm.Normal("y", intercept + slope * x, pm.HalfNormal("sigma", 2), observed=y)
         idata = pm.sample(step=RejectionIndependenceMH(), random_seed=1)
 
-    print(
-        idata.posterior.mean(("chain", "draw")),
-        diagnose(idata),
-        log_marginal_likelihood(idata),
-        sep="\n\n",
-    )
+    table = az.summary(idata, kind="stats", round_to=2)
+    print(table, diagnose(idata), log_marginal_likelihood(idata), sep="\n\n")

@@ -32,6 +32,8 @@ def test_an_example_reaches_its_known_answer(path, tmp_path, monkeypatch, capsys
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_pages_code_runs_and_samples_soundly(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if "import bambi" in page.read_text():
+        pytest.importorskip("bambi")
     names = {"__name__": "__main__"}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(block, names)

@@ -6,7 +6,7 @@ import pymc as pm
 import pytest
 
 from benchmarks.judging import smallest_ess
-from pymc_rdim import BudgetError, RejectionIndependenceMH
+from pymc_rdim import BudgetError, RejectionIndependenceMH, fit_envelope
 from pymc_rdim.results.statistics import group
 from tests.support import (
     Recorder,
@@ -76,6 +76,46 @@ def test_ctrl_c_keeps_the_draws_so_far():
 def test_bad_arguments_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         drive(normal_model()[0], **options)
+
+
+@pytest.mark.parametrize(
+    ("initvals", "message"),
+    [
+        ({"mu": np.nan}, "'mu' a value that is NaN"),
+        ({"sigma": -1.0}, "'sigma' a value .* support"),
+        ({"k": -1}, "'k' a value .* support"),
+        ({"y": 0.0}, "'y', which is observed"),
+    ],
+)
+def test_impossible_initvals_are_named(initvals, message):
+    with scale_model(), pytest.raises(ValueError, match=message):
+        pm.Poisson("k", 2)
+        drive(initvals=initvals)
+
+
+def test_likely_slips_work_or_are_explained(tmp_path):
+    with scale_model():
+        envelope = fit_envelope()
+        envelope.save(path := tmp_path / "envelope.npz")
+        idata = drive(draws=5, envelope=str(path), var_names="sigma")
+        assert list(idata.posterior.data_vars) == ["sigma"]
+        assert values(idata, "rdim_log_c")[0, 0] == envelope.log_c
+        assert RejectionIndependenceMH(envelope=path, rng=5).envelope.log_c == envelope.log_c
+        with pytest.raises(TypeError, match="no tune=: the fit takes the place"):
+            drive(tune=500)
+        with pytest.raises(IsADirectoryError, match="Name a file"):
+            drive(checkpoint=tmp_path)
+    assert f"<td>{envelope.log_c:.2f}</td>" in envelope._repr_html_()
+
+
+def test_a_long_fit_writes_lines_to_the_log(monkeypatch, caplog):
+    monkeypatch.setattr("pymc_rdim.model.fitted.QUIET_SECONDS", 0)
+    monkeypatch.setattr("pymc_rdim.model.fitted.LOG_SECONDS", 0.002)
+    with scale_model(), caplog.at_level("INFO", "pymc.rdim"):
+        fit_envelope(progressbar=False)
+        assert not caplog.text
+        fit_envelope()
+    assert caplog.text.count("Fitting the envelope") > 1
 
 
 @pytest.mark.parametrize("mode", ["JAX", "NUMBA"])

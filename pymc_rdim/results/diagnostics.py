@@ -175,7 +175,7 @@ def diagnose(idata: Any) -> Diagnosis:
         notes.setdefault("short", f"Tails need an ESS of {rules.MIN_ESS}. Take more draws.")
     with suppress(ValueError):  # The run or the model has no evidence.
         evidence = evidence_of(idata, posterior)
-        trusted["evidence"] = evidence.reliable
+        trusted["evidence"] = evidence.reliable and "nan" not in found
         if is_sound:
             notes |= {t: f"Evidence: {t}" for t in evidence.reasons if t not in found.values()}
     summary = {name: [float(row[name]) for row in rows if name in row] for name in _FIGURES}

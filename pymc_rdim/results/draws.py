@@ -30,6 +30,12 @@ def label_of(name: str, ticks: Iterable[Any]) -> str:
     return f"{name}[{index}]" if index else name
 
 
+def _lowest(scores: Array) -> Array:
+    """Return the coordinates that are among the lowest in any row of scores."""
+    chosen = np.unique(np.argsort(scores)[:, :EXAMINED])
+    return chosen[np.isfinite(scores[0, chosen])]
+
+
 class Posterior:
     """The posterior group of a run, as numbered scalar coordinates. Nothing is read until asked."""
 
@@ -100,11 +106,9 @@ class Posterior:
                 shares.append(stretches.mean(axis=2).var(axis=(0, 1)) / y.var(axis=(0, 1)))
             return np.where(np.ptp(x, axis=(0, 1)) > 0, shares, np.nan)
 
-        scores = self._each(sluggishness)
-        chosen = np.unique(np.argsort(-scores)[:, :EXAMINED])
         ess, rhat = {}, {}
         with np.errstate(all="ignore"):
-            for i in chosen[np.isfinite(scores[0, chosen])]:
+            for i in _lowest(-self._each(sluggishness)):
                 x = self._columns[i].astype(float).reshape(chains, draws)
                 ess[self._labels[i]] = float(array_stats.ess(x))
                 # One chain is compared with itself.
@@ -118,7 +122,7 @@ class Posterior:
     def place_of(self, marks: Array) -> str:
         """Say in which coordinates the draws with the highest positive marks are unusual."""
         marks = np.nan_to_num(np.ravel(marks).astype(float))
-        rows = np.argsort(-marks, kind="stable")[: min(32, (marks > 0).sum())]
+        rows = np.argsort(-marks, kind="stable")[: min(32, (marks > max(marks.max() / 2, 0)).sum())]
         if not len(rows) or len(marks) != np.prod(self.shape):
             return ""
 
@@ -147,7 +151,7 @@ class Posterior:
         count, scores = int(np.prod(self.shape)), self._each(unimodality)
         if not count:
             return Modes(pd.DataFrame({"probability": []}), [])
-        chosen = [i for i in np.argsort(scores)[:EXAMINED] if np.isfinite(scores[i])]
+        chosen = _lowest(scores)
         x, rng = np.empty((count, len(chosen))), np.random.default_rng(0)
         for j, column in enumerate(self._columns[i] for i in chosen):
             # Neighbouring integers are no separate modes.

@@ -9,10 +9,14 @@ DEPTH = 6.0  # Chance alone makes valleys about four times lower than the peaks 
 
 
 def unimodality(x: Array) -> Array:
-    """Return each column's kurtosis less squared skewness: 1 for two points, 3 for a normal."""
+    """Return two scores for each column, which are 1 for two points and 3 for a normal.
+
+    The first is not misled by skewness, and the second sees a small mode.
+    """
     z = (x - x.mean(axis=0)) / x.std(axis=0)
     squares = z * z
-    return (squares * squares).mean(axis=0) - (squares * z).mean(axis=0) ** 2
+    kurtosis, skew = (squares * squares).mean(axis=0), (squares * z).mean(axis=0)
+    return np.array([kurtosis - skew**2, kurtosis / (1 + skew**2)])
 
 
 def clusters(x: Array, rows: Array) -> list[Array]:

@@ -131,12 +131,9 @@ def _thinnest(stats: Statistics, posterior: Posterior | None) -> str:
 
 def lone_stay(stats: Statistics, posterior: Posterior) -> str:
     """Describe a stay that stands out, but is no pattern."""
-    weights = np.where(stats["rdim_accepted"], stats["rdim_log_weight"], 0)
-    place = posterior.place_of(weights * (weights == weights.max()))
     return (
-        f"One point far in a tail{f', at {place},' if place else ''} weighs as much as dozens of "
-        f"draws (the longest stay was {long_stays(stats)[0]}). Extreme quantiles are rough; more "
-        "draws will settle them."
+        f"One point weighs as much as dozens of draws (the longest stay was {long_stays(stats)[0]}"
+        f"), so extreme quantiles are rough.{_thinnest(stats, posterior)} Take more draws for them."
     )
 
 

@@ -99,6 +99,10 @@ class Step(VersionedStep):
             if model is not None and model is not self._bound:
                 self._bind(model)
         self._require_model()
+        if self._target.is_stale():
+            self._build()
+            self._describe()
+            self._started = False
         return self._variables
 
     def _require_model(self) -> None:

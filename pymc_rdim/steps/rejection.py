@@ -17,6 +17,7 @@ from pymc_rdim.chains.independence import Draws, burn_in
 from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.fitting.block_adaptation import unadapted
 from pymc_rdim.fitting.given import reveals_mass
+from pymc_rdim.fitting.paths import trial_cost
 from pymc_rdim.model.constants import Gap
 from pymc_rdim.model.fitted import Fitted, checked_log_c, fit_target, numerics
 from pymc_rdim.model.hints import hints_from
@@ -195,7 +196,10 @@ class RejectionIndependenceMH(Step):
         self._mass = mass_of_prior(self._fitted)
         self._constants = run_statistics(self._fitted, self._mass, self._given, self._log_c)
         self._adapts = bool(target.others) and self._given is None
-        self._burn_in = burn_in(self.envelope)
+        envelope = self.envelope
+        self._burn_in = burn_in(envelope)
+        seconds = trial_cost(self._fitted.problem, envelope.density, envelope.path)
+        self._is_idle = envelope.is_hybrid or seconds * envelope.report.trials_per_draw > 5e-6
         self._feeds_trace = not target.others and calls_user_code(self.model.deterministics)
         self._announced: dict[str, str] = {}
         if not self._in_sample and not target.others:
@@ -277,16 +281,12 @@ class RejectionIndependenceMH(Step):
             and not moved
             and self._is_idle
         ):
-            # PyMC 5 tunes for 1,000 draws whatever the step needs; they should cost no calls.
+            # PyMC 5 and Bambi tune for 1,000 draws whatever the step needs; they should be free.
             return None, self._last | {"rdim_accepted": False, "rdim_n_trials": 0, "rdim_n_nan": 0}
         else:
             values, stats = self._next_draw(point, moved)
         self._last = stats
         return values, stats
-
-    @property
-    def _is_idle(self) -> bool:
-        return self._fitted.problem.cost * self.envelope.report.trials_per_draw > 2e-5
 
     def _update_block(self, point: Point) -> tuple[Point, Stats]:
         space = self._target.space

@@ -1,6 +1,7 @@
 """What PyMC does to a custom step, for both steps."""
 
 import logging
+import os
 import pickle
 
 import cloudpickle
@@ -276,3 +277,32 @@ def test_a_problem_is_logged_once(cores, caplog):
 
 def test_few_tuning_draws_are_asked_for():
     assert RejectionIndependenceMH(model=scale_model()).default_tune_steps < 20
+
+
+@each_automatic_step
+def test_a_step_with_no_model_takes_each_that_it_is_sampled_in(make):
+    step = make()
+    with pytest.raises(ModelError, match="no model yet"):
+        run(step, model=scale_model())
+    with scale_model():
+        np.testing.assert_array_equal(values(run(step, 50), "mu"), values(run(make(), 50), "mu"))
+    with normal_model()[0]:
+        assert_mean(values(run(step), "x"), 0.8)
+
+
+def test_workers_never_repeat_the_fit(monkeypatch, tmp_path):
+    fit, log = RejectionIndependenceMH._fit, tmp_path / "fits"
+
+    def logged(self):
+        with log.open("a") as file:
+            print(os.getpid(), file=file)
+        return fit(self)
+
+    monkeypatch.setattr(RejectionIndependenceMH, "_fit", logged)
+    step = RejectionIndependenceMH()
+    with pm.Model():
+        pm.Normal("y", pm.Normal("x"), observed=pm.Data("data", [0.0]))
+        for data in ([0.0], [4.0]):
+            pm.set_data({"data": data})
+            run(step, 10, cores=2, mp_ctx="fork")
+    assert log.read_text().split() == [str(os.getpid())] * 2
