@@ -19,10 +19,28 @@ Linker = Callable[[list[Variable], list[Variable]], Operation]
 
 
 class BatchOp(Op):
-    """An Op that is given as a function of arrays with one leading batch axis."""
+    """An Op that is given as a function of arrays with one leading batch axis.
 
-    def __init__(self, function: Operation, like: Sequence[Variable]) -> None:
+    ``cost`` is in nanoseconds a row, and ``backward`` takes the inputs and the outputs' cotangents.
+    """
+
+    def __init__(
+        self,
+        function: Operation,
+        like: Sequence[Variable],
+        cost: float = 0.0,
+        backward: "BatchOp | None" = None,
+    ) -> None:
         self.function, self._types = function, [v.type for v in like]
+        self.cost, self._backward = cost, backward
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
+        """Return the inputs' cotangents."""
+        if self._backward is None:
+            raise NotImplementedError
+        return self._backward.make_node(*inputs, *cotangents).outputs
+
+    L_op = pullback  # Its name before PyTensor 3.
 
     def make_node(self, *inputs: Variable) -> Apply:
         """Build the node."""

@@ -46,6 +46,7 @@ def is_opaque(op: Any) -> bool:
     """Say whether an Op runs code of the user's, whose calls are taken to be costly."""
     module = type(op).__module__
     is_ours = module.startswith(("pytensor.", "pymc.")) and ".ode." not in module
+    is_ours |= module == "pymc_rdim.backend.batch_ops"
     return isinstance(op, FromFunctionOp) or not (is_ours or isinstance(op, HasInnerGraph))
 
 

@@ -199,7 +199,7 @@ class Program:
         elif name == "Dot":
             self.cost += size * (1 + inputs[0].shape[-1] / 10)
         elif isinstance(op, BatchOp):
-            self.cost += size + sum(inner.cost for inner in self._inner[-2:])
+            self.cost += size + op.cost + sum(inner.cost for inner in self._inner[-2:])
         elif isinstance(op, Scan) and self._inner:
             self.cost += float(np.max(inputs[0])) * (self._inner[-1].cost + 10)
             self.call_cost += float(np.max(inputs[0])) * self._inner[-1].call_cost
