@@ -14,6 +14,7 @@ from pymc_rdim.envelopes import moves
 from pymc_rdim.envelopes.conditioned import Conditioned, FixedGaussian
 from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.envelopes.ellipsoid import Ellipsoid
+from pymc_rdim.envelopes.emulated import Emulated, Emulator
 from pymc_rdim.envelopes.features import Regression
 from pymc_rdim.envelopes.grouped import Classes, Effects, Grouped
 from pymc_rdim.envelopes.latent import LatentGaussian, Regional, Sites
@@ -183,6 +184,8 @@ TAGS: dict[type, str] = {
     Conditioned: "Conditioned",
     Effects: "Effects",
     Ellipsoid: "Ellipsoid",
+    Emulated: "Emulated",
+    Emulator: "Emulator",
     Envelope: "Envelope",
     FitReport: "FitReport",
     FixedGaussian: "FixedGaussian",

@@ -13,6 +13,7 @@ import numpy as np
 from pymc_rdim.envelopes.conditioned import Conditioned, Gaussian
 from pymc_rdim.envelopes.density import Density
 from pymc_rdim.envelopes.ellipsoid import log_standard_normal
+from pymc_rdim.envelopes.emulated import Emulated
 from pymc_rdim.envelopes.grouped import Grouped
 from pymc_rdim.envelopes.moves import Path
 from pymc_rdim.fitting.effort import PathLimit
@@ -51,6 +52,8 @@ def propose(
     problem: Problem, density: Density, path: Path, rng: Rng, count: int
 ) -> tuple[Array, Array]:
     """Return trials and their log_h."""
+    if isinstance(density, Emulated):
+        return propose(density.model, density.base, path, rng, count)
     if not isinstance(density, Conditioned):
         x = problem.space.rounded(density.sample(rng, count))
         return x, density.log_density(x)
@@ -72,6 +75,8 @@ def complete(
 
 def weigh(problem: Problem, density: Density, path: Path, x: Array, rng: Rng) -> Array:
     """Return log_h for states that did not arrive as trials."""
+    if isinstance(density, Emulated):
+        return weigh(density.model, density.base, path, x, rng)
     if not (path.steps and isinstance(density, Conditioned)):
         return density.log_density(x)
     return refresh(problem, density, Path(path.steps, path.step_size), x, rng).log_h
@@ -95,9 +100,8 @@ def refresh(problem: Problem, density: Conditioned, path: Path, x: Array, rng: R
         logp = problem.log_density(end)
         log_h = given.log_h(z)
         if path.steps:
-            log_h = logp - hamiltonian.anneal_back(
-                given.residual, z, path.steps, path.step_size, rng
-            )
+            log_weight = hamiltonian.anneal_back(given.residual, z, path.steps, path.step_size, rng)
+            log_h = np.where(logp > -np.inf, logp - log_weight, log_h)
         return Arrival(end, logp, log_h + density.log_marginal(given.shared), acceptance)
 
     return _in_blocks(run, density, len(x))
@@ -112,8 +116,12 @@ def _forwards(
         z, log_weight, acceptance = hamiltonian.anneal(
             given.residual, start, path.steps, path.step_size, rng
         )
-        logp = problem.log_density(x := given.point(z))
-        return Arrival(x, logp, logp - log_weight, acceptance)
+        # A path cannot start at zero density, so that trial stays a point: if the problem is an
+        # emulated one, the true density may be positive there.
+        is_path = log_weight > -np.inf
+        logp = problem.log_density(x := given.point(np.where(is_path[:, None], z, start)))
+        log_h = np.where(is_path, logp - log_weight, given.log_h(start))
+        return Arrival(x, logp, log_h, acceptance)
 
     return _in_blocks(run, density, len(shared))
 

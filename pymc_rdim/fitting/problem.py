@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from pymc_rdim.envelopes.density import Density
+from pymc_rdim.envelopes.emulated import Emulator
 from pymc_rdim.envelopes.latent import Split
 from pymc_rdim.envelopes.space import Space
 from pymc_rdim.envelopes.student import Independent
@@ -18,6 +19,24 @@ COSTLY_SECONDS = 1e-4
 
 def _unavailable(*args: Array) -> Any:
     raise NotImplementedError("this problem is only a log density")
+
+
+class Subjects(Protocol):
+    """A model's calls to the user's code, each of which is taken to be one subject's."""
+
+    @property
+    def is_population(self) -> bool:
+        """Whether there are several, with so few arguments that they can be emulated."""
+
+    @property
+    def is_added(self) -> bool:
+        """Whether the results are log likelihoods."""
+
+    def calls(self, x: Array) -> tuple[Array, Array]:
+        """Return arguments and results, of shape (subject, entry, row), at rows just evaluated."""
+
+    def emulated(self, emulator: Emulator) -> "Problem":
+        """Return the problem with the emulator's results in place of the calls'."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +69,8 @@ class Problem:
         The ways to see the model as φ and a latent θ, and the one with φ at given coordinates.
     runs_user_code : bool
         Whether an evaluation is a call that the user pays for, and that may fail far out.
+    subjects : Subjects, optional
+        Those calls, one by one.
     is_noisy : bool
         Whether ``evaluate`` gives the log of an unbiased estimate, independent between points.
     head_start : Density, optional
@@ -75,6 +96,7 @@ class Problem:
     splits: Callable[[], Iterable[Split]] = tuple
     split_at: Callable[[Array], Split] = _unavailable
     runs_user_code: bool = False
+    subjects: Subjects | None = None
     is_noisy: bool = False
     head_start: Density | None = None
     effort: Effort = field(default_factory=Effort)
