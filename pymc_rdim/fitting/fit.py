@@ -10,12 +10,14 @@ from typing import TypeVar
 import numpy as np
 from numpy.linalg import LinAlgError
 
+from pymc_rdim.envelopes.emulated import Emulated
 from pymc_rdim.envelopes.envelope import Envelope, FitReport
 from pymc_rdim.errors import BudgetError, ImproperPosteriorError, ModelError
 from pymc_rdim.fitting.draft import Exploration, Fit
 from pymc_rdim.fitting.explore import explore
 from pymc_rdim.fitting.families.hierarchy import independent_groups
 from pymc_rdim.fitting.families.latent import latent_gaussian
+from pymc_rdim.fitting.families.population import population
 from pymc_rdim.fitting.families.states import summed_states
 from pymc_rdim.fitting.hybrid import with_local_moves
 from pymc_rdim.fitting.marginal import Structure
@@ -39,21 +41,29 @@ def fit(problem: Problem, rng: Rng) -> Envelope:
         noisy = fit_noisy(problem, rng)
         is_reached = noisy.plan.unreached_mass <= problem.effort.poor_mass
         return frozen(noisy if is_reached else with_local_moves(problem, noisy, rng))
+    if isinstance(problem.head_start, Emulated):
+        problem = replace(problem, head_start=problem.head_start.base)
+    best = _best(problem, rng)
+    if best is None or best.is_poor:
+        best = with_local_moves(problem, best, rng)
+    return frozen(best)
+
+
+def _best(problem: Problem, rng: Rng) -> Fit | None:
     best = None
     for candidate in _candidates(problem, rng):
         _log.debug("candidate: %s, %s", type(candidate.density).__name__, candidate.plan)
         best = min(best or candidate, candidate, key=lambda option: option.rank)
         if best.is_good:
             break
-    if best is None or best.is_poor:
-        best = with_local_moves(problem, best, rng)
-    return frozen(best)
+    return best
 
 
 def _candidates(problem: Problem, rng: Rng) -> Iterator[Fit]:
     """Yield fits by structure and then of all coordinates, unless Laplace's method will do."""
     effort, start = problem.effort, None
-    if problem.size <= effort.small_size and not problem.is_nested:
+    # An emulator is searched for modes only where it was learned, so a true search comes first.
+    if problem.size <= effort.small_size and (problem.runs_user_code or not problem.is_nested):
         start = explore(problem, rng)
     is_covered = False
     if start is None or _wants_structure(start):
@@ -86,9 +96,10 @@ def _has_cheaper_moves(problem: Problem) -> bool:
 
 
 def _structured(problem: Problem, rng: Rng) -> Iterator[Fit]:
-    if problem.runs_user_code and problem.size <= problem.effort.tempered_size:
-        return
-    found = [_guarded(problem, partial(structure, problem, rng)) or [] for structure in STRUCTURES]
+    # Among few coordinates, only the structure that spares the user's code repays its calls.
+    is_spared = problem.runs_user_code and problem.size <= problem.effort.tempered_size
+    structures: list[Structure] = [partial(population, _best), *(() if is_spared else STRUCTURES)]
+    found = [_guarded(problem, partial(structure, problem, rng)) or [] for structure in structures]
     for proposal in sorted(chain(*found), key=lambda proposal: proposal.difficulty):
         if (candidate := _guarded(problem, proposal.fit)) is not None:
             yield candidate

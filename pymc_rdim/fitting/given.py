@@ -6,6 +6,7 @@ import numpy as np
 
 from pymc_rdim.envelopes.conditioned import Conditioned
 from pymc_rdim.envelopes.density import Density
+from pymc_rdim.envelopes.emulated import Emulated
 from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.envelopes.latent import LatentGaussian, Regional
 from pymc_rdim.envelopes.states import States
@@ -63,6 +64,12 @@ def assess(problem: Problem, density: Density, log_c: float | None, rng: Rng) ->
 def bound(envelope: Envelope, problem: Problem) -> Envelope:
     """Give a conditional that is worked out from the model the problem's own."""
     density = envelope.density
+    if isinstance(density, Emulated):
+        assert problem.subjects is not None
+        cheap = problem.subjects.emulated(density.emulator)
+        cheap = replace(cheap, angle_centre=problem.angle_centre)
+        base = bound(replace(envelope, density=density.base), cheap).density
+        return replace(envelope, density=replace(density, base=base, model=cheap))
     if not isinstance(density, Conditioned):
         return envelope
     conditional = density.conditional

@@ -23,6 +23,7 @@ from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.model.given import GivenDensity
 from pymc_rdim.model.identity import is_fitted_to, stamped
 from pymc_rdim.model.problem import as_problem, check_repeatable
+from pymc_rdim.model.subjects import GraphSubjects
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array, Rng, serial_blas
 
@@ -143,6 +144,8 @@ def _fit(
     target: Target, problem: Problem, rng: Rng, envelope: Any, log_c: float | None, is_vouched: bool
 ) -> tuple[Problem, Envelope]:
     problem = replace(problem, is_noisy=bool(target.noisy))
+    if target.is_opaque and not (target.noisy or target.fault or target.others):
+        problem = replace(problem, subjects=GraphSubjects(target, problem))
     check = _check_seeded if target.noisy else check_repeatable
     check(target, problem, problem.starts[:1])
     if isinstance(envelope, Envelope):

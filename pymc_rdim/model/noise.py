@@ -90,6 +90,17 @@ def refuse_biased(terms: Mapping[Variable, Variable]) -> None:
             raise _biased(box, f"is counted more than once, with {factor.name!r}")
 
 
+def is_only_added(terms: Sequence[Variable], results: Sequence[Variable]) -> bool:
+    """Say whether the terms do nothing with these results but add them."""
+    carried = set(results)
+    for node in toposort(terms):
+        for position in (i for i, v in enumerate(node.inputs) if v in carried):
+            if not _adds(node, position):
+                return False
+            carried.update(node.outputs)
+    return True
+
+
 def _adds(node: Apply, position: int) -> bool:
     """Say whether each element of one input enters the sum of the output once, times one."""
     op = scalar_op(node.outputs[0])
