@@ -2,7 +2,9 @@
 
 import json
 import multiprocessing
+import os
 import resource
+import signal
 import time
 from functools import partial
 from pathlib import Path
@@ -23,11 +25,20 @@ LEVELS = {"q05": 0.05, "q50": 0.5, "q95": 0.95}
 
 def capped(seconds, function, *arguments):
     """Call a function in a process of its own; return None if it takes longer than this."""
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        try:
-            return pool.apply_async(function, arguments).get(seconds)
-        except multiprocessing.TimeoutError:
-            return None
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def run():
+        os.setpgrp()
+        sender.send(function(*arguments))
+
+    (process := context.Process(target=run)).start()
+    sender.close()
+    try:
+        return receiver.recv() if receiver.poll(seconds) else None
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.join()
 
 
 def build(folder, name):
@@ -50,9 +61,9 @@ def worst_error(reference, idata):
     return max(errors)
 
 
-def ours(folder, name, seed):
+def ours(folder, name, sampler, seed):
     model = build(folder, name)
-    idata, ess, seconds = harness.timed(lambda: model, harness.SAMPLERS["driver"], seed)
+    idata, ess, seconds = harness.timed(lambda: model, harness.SAMPLERS[sampler], seed)
     return {
         "size": sum(value.size for value in model.initial_point().values()),
         "ess": ess,
@@ -104,7 +115,7 @@ def posteriordb(args):
     ratios = []
     for name in harness.chosen(POSTERIORS, args):
         label = POSTERIORS[name][1].__name__
-        if (run := capped(args.cap, ours, args.posteriors, name, args.seed)) is None:
+        if (run := capped(args.cap, ours, args.posteriors, name, args.sampler, args.seed)) is None:
             harness.row(label, *[""] * 4, f"over {args.cap}", *[""] * 5)
             continue
         speeds = peer_speeds(args, name, run["draw"]) if args.peer_cap else (None, None)
@@ -146,7 +157,7 @@ def volatility(size):
 
 
 if __name__ == "__main__":
-    args = harness.arguments(__doc__, seed=1, seeds=3, cap=300, peer_cap=60)
+    args = harness.arguments(__doc__, sampler="cores=2", seed=1, seeds=3, cap=300, peer_cap=60)
     if harness.chosen(POSTERIORS, args):
         posteriordb(args)
     if harness.chosen(["linear"], args):

@@ -10,6 +10,7 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import pymc as pm
 import pytest
 
 from pymc_rdim import Envelope
@@ -93,3 +94,28 @@ def test_checkpoint_version_2_saves_its_fit_and_draws_under_another_release(tmp_
     assert_mean(values(idata, "x")[..., 0], 0.9)
     with pytest.raises(ValueError, match="log density has changed"):
         resume(path, Recorder(centre=1.1), 50)
+
+
+def stored_model(kind):
+    """The models behind the files of version 2."""
+    counts = np.arange(30) * 7 % 5 + np.arange(30) // 6
+    with pm.Model() as model:
+        mean = pm.Normal("mean")
+        if kind == "latent":
+            walk = (pm.HalfNormal("scale", 0.3) * pm.Normal("steps", shape=30)).cumsum()
+            pm.Poisson("y", pm.math.exp(mean + walk), observed=counts)
+        elif kind == "states":
+            pm.Normal("y", mean + 3 * pm.Bernoulli("label", 0.5, shape=30), observed=counts)
+        else:
+            pm.Normal("y", mean + pm.Normal("free", shape=30), observed=counts)
+    return model
+
+
+# The first two means are from 40,000 draws, and the last is exact.
+@pytest.mark.parametrize(("kind", "mean"), [("latent", 0.661), ("states", 2.315), ("hybrid", 3.75)])
+def test_envelope_version_2_opens_whole_and_samples(kind, mean, tmp_path):
+    path = STORED / f"envelope_v2_{kind}.npz"
+    (envelope := Envelope.load(path)).save(tmp_path / "again.npz")
+    np.testing.assert_equal(dict(np.load(tmp_path / "again.npz")), dict(np.load(path)))
+    idata = drive(stored_model(kind), 300, envelope=envelope)
+    assert_mean(values(idata, "mean"), mean)
