@@ -99,12 +99,14 @@ class Posterior:
 
         def sluggishness(x: Array) -> Array:
             """Return the share of variance between stretches of chain, short and long."""
+            # A deterministic may be constant but for rounding.
+            varies = np.ptp(x, axis=0) > 1e-14 * np.abs(x[0])
             x = (x - x.mean(axis=0)).reshape(chains, draws, -1)
             shares = []
             for y, count in ((x, max(2, draws // 10)), (x, 2), (np.abs(x), 2)):
                 stretches = y[:, : draws - draws % count].reshape(chains, count, draws // count, -1)
                 shares.append(stretches.mean(axis=2).var(axis=(0, 1)) / y.var(axis=(0, 1)))
-            return np.where(np.ptp(x, axis=(0, 1)) > 0, shares, np.nan)
+            return np.where(varies, shares, np.nan)
 
         ess, rhat = {}, {}
         with np.errstate(all="ignore"):
@@ -152,7 +154,8 @@ class Posterior:
         if not count:
             return Modes(pd.DataFrame({"probability": []}), [])
         chosen = _lowest(scores)
-        x, rng = np.empty((count, len(chosen))), np.random.default_rng(0)
+        # Not a small seed, whose very numbers may have made the draws.
+        x, rng = np.empty((count, len(chosen))), np.random.default_rng([count, len(chosen)])
         for j, column in enumerate(self._columns[i] for i in chosen):
             # Neighbouring integers are no separate modes.
             x[:, j] = column + (column.dtype.kind != "f") * rng.uniform(-0.5, 0.5, count)

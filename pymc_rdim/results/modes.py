@@ -41,7 +41,8 @@ def _valley(values: Array) -> float | None:
         return None
     widths = values[WINDOW:] - values[:-WINDOW]
     left, right = np.minimum.accumulate(widths), np.minimum.accumulate(widths[::-1])[::-1]
-    depths = widths / np.maximum(left, right)
+    # Most draws must be denser than a valley, or the spikes at the sides of a ring would make one.
+    depths = widths / np.maximum(left, right) * (widths > DEPTH / 1.5 * np.median(widths))
     start = int(np.argmax(depths))
     if depths[start] < DEPTH:
         return None

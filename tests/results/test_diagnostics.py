@@ -158,7 +158,9 @@ def test_modes_have_their_probabilities_and_locations(good):
 
 def test_awkward_shapes_are_one_mode(good):
     rng, size = np.random.default_rng(0), (4, 1000)
+    angle, radius = rng.uniform(0, 2 * np.pi, size), rng.normal(1, 0.002, size)
     draws = {
+        "ring": np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=2),
         "heavy": rng.standard_cauchy(size),
         "flat": rng.uniform(size=(*size, 5)),
         "skewed": rng.lognormal(0, 3, size),
