@@ -147,9 +147,9 @@ def linear_gaussian(args):
             )
 
 
-def volatility(size):
+def volatility(size, sampler):
     idata, ess, seconds = harness.timed(
-        partial(latent_cases.volatility, size), harness.SAMPLERS["driver"]
+        partial(latent_cases.volatility, size), harness.SAMPLERS[sampler]
     )
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     evidence = describe(pymc_rdim.log_marginal_likelihood(idata))
@@ -165,4 +165,4 @@ if __name__ == "__main__":
     if harness.chosen(["volatility"], args):
         harness.header("Time points", "ESS", "Seconds", "Peak MB", "Log evidence")
         for size in (1000, 10_000):
-            harness.row(*capped(None, volatility, size))
+            harness.row(*capped(None, volatility, size, args.sampler))
