@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pymc_rdim.envelopes import moves
+from pymc_rdim.envelopes.chart import Chart, Charted, Labels
 from pymc_rdim.envelopes.conditioned import Conditioned, FixedGaussian
 from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.envelopes.ellipsoid import Ellipsoid
@@ -180,6 +181,8 @@ class Envelope:
 
 # These tags and the classes' field names are the stored format, whatever the classes are called.
 TAGS: dict[type, str] = {
+    Chart: "Chart",
+    Charted: "Charted",
     Classes: "Classes",
     Conditioned: "Conditioned",
     Effects: "Effects",
@@ -191,6 +194,7 @@ TAGS: dict[type, str] = {
     FixedGaussian: "FixedGaussian",
     Grouped: "Grouped",
     Independent: "Independent",
+    Labels: "Labels",
     LatentGaussian: "LatentGaussian",
     Layout: "Layout",
     Linear: "Linear",

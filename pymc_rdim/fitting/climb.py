@@ -37,13 +37,15 @@ def climb(
     frame: Array,
     is_known: Callable[[Array, Array], Array] | None = None,
     least_log_mass: float = -np.inf,
+    steps: int | None = None,
 ) -> Climbers:
     """Ascend from each row of ``x``.
 
     A climber is dropped, as ``merged``, where ``is_known`` says so, or once it is only creeping
     towards a mode with far less than ``least_log_mass``.
     """
-    return _Ascent(problem, x, logp, frame).run(is_known, least_log_mass)
+    steps = steps or 120 + 2 * problem.size
+    return _Ascent(problem, x, logp, frame).run(is_known, least_log_mass, steps)
 
 
 class _Ascent:
@@ -60,7 +62,7 @@ class _Ascent:
         self.radius = np.full(count, 2.0)
 
     def run(
-        self, is_known: Callable[[Array, Array], Array] | None, least_log_mass: float
+        self, is_known: Callable[[Array, Array], Array] | None, least_log_mass: float, steps: int
     ) -> Climbers:
         count, size = self.x.shape
         regular, merged = np.zeros(count, bool), np.zeros(count, bool)
@@ -69,7 +71,7 @@ class _Ascent:
             # These start from the curvature of a known mode.
             self.age[:] = 1
         pace = np.zeros(count)
-        for iteration in range(120 + 2 * size):
+        for iteration in range(steps):
             if is_known is not None:
                 merged |= active & is_known(self.x, self.logp)
                 active &= ~merged

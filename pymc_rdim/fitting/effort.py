@@ -41,8 +41,23 @@ class Effort:
     shared_size: int = 100  # The most coordinates that a structure may leave to them.
     hamiltonian_size: int = 16  # From here, a gradient repays building it.
 
+    # Searching. The user's multiplier applies to the probes, the scans and their total.
+    scanned_size: int = 40  # Up to here, ruggedness and symmetries are looked for.
+    rugged_scan: Budget = Budget(0.4, 6000, 30_000)  # For one coordinate, in the first search.
+    rugged_total: Budget = Budget(20.0, 250_000, 3_000_000)
+    search_growth: float = 1.3
+    points_per_climb: int = 1200
+    points_per_wiggle: float = 2.0  # These many miss a peak of that width with probability 1/e.
+    unseen_mass: float = 0.025  # Searches agree once they can have missed no more than this.
+    settled_walkers: Budget = Budget(0.01, 400, 1500)
+    settling_sweeps: Budget = Budget(0.3, 24, 60)
+    travellers: Budget = Budget(0.03, 150, 400)
+    travelling_sweeps: int = 30
+
     # Refining.
     rounds: int = 14
+    charted_rounds: int = 9  # In a chart, after which c is raised by a factor in this range.
+    charted_margin: tuple[float, float] = (1.5, 5.0)
     corrections: int = 3  # Rounds on real trials, after h(φ) was fitted to an approximation.
     uncorrected_mismatch: float = 1.6  # Under this, there is too little to correct.
     refining_seconds: float = 15.0  # For the fit's own arithmetic.

@@ -61,6 +61,8 @@ class Problem:
         How far the log density may be from a smooth function, beyond rounding.
     prior_draws : array, optional
         Draws from a prior that ``reference`` cannot stand for, such as a mixture.
+    partial_hints : tuple of array
+        Hints with NaN at the coordinates that are left to the search.
     value_and_gradient : callable
         The log density and its gradient at each row, or None if there is no gradient.
     terms : callable
@@ -91,6 +93,7 @@ class Problem:
     roughness: float = 0.0
     is_nested: bool = False
     prior_draws: Array | None = None
+    partial_hints: tuple[Array, ...] = ()
     value_and_gradient: Callable[[Array], tuple[Array, Array] | None] = lambda x: None
     terms: Callable[[Array], Array] = _unavailable
     splits: Callable[[], Iterable[Split]] = tuple
@@ -112,6 +115,11 @@ class Problem:
     def is_costly(self) -> bool:
         """Whether evaluations, and not the fit's own arithmetic, take the time."""
         return self.cost > COSTLY_SECONDS
+
+    @property
+    def can_be_charted(self) -> bool:
+        """Whether a point survives a change of coordinates, with no wrapping or rounding."""
+        return not self.space.angles and set(self.space.dtypes) == {"float64"}
 
     @property
     def gradient_cost(self) -> float:

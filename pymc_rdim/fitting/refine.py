@@ -6,17 +6,19 @@ from itertools import cycle
 
 import numpy as np
 
+from pymc_rdim.envelopes.chart import Charted
 from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.fitting.checks import refuse_improper
 from pymc_rdim.fitting.constant import HEAVY_MASS, Plan, choose_constant
 from pymc_rdim.fitting.draft import Draft, Exploration, Fit
-from pymc_rdim.fitting.explore import first_round, least_round
+from pymc_rdim.fitting.explore import ChartedExploration, first_round, least_round
 from pymc_rdim.fitting.families import Family, Knowledge, transport
 from pymc_rdim.fitting.families.screen import fit_screen, is_screenable, normalised
 from pymc_rdim.fitting.families.students import mixture_components, refit_modes
 from pymc_rdim.fitting.pool import Pool
 from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.stacking import restack
+from pymc_rdim.fitting.walkers import Walkers
 from pymc_rdim.fitting.witness import cover, tempered_strays, witness
 from pymc_rdim.numerics import Rng
 
@@ -34,6 +36,8 @@ KEPT_DRAWS = 64
 
 def refine(start: Exploration, rng: Rng, rounds: int | None = None) -> tuple[Fit, Draft]:
     """Refit to rounds of trials until more would not pay, and a witness confirms the result."""
+    if isinstance(start, ChartedExploration):
+        return _refined_in_chart(start, rng, rounds)
     problem, draft, pool = start.problem, start.draft, start.pool
     effort = problem.effort
     rounds = rounds or int(
@@ -56,8 +60,13 @@ def refine(start: Exploration, rng: Rng, rounds: int | None = None) -> tuple[Fit
         plans.append(plan)
         _log.debug("round %d: %s, pool size %.0f", turn, plan, pool.size)
         is_stalled = _is_stalled(problem, plans)
-        if is_stalled and plan.autocorrelation_time > 2 * effort.poor_time:
-            break
+        if plan.autocorrelation_time > 2 * effort.poor_time:
+            # Local moves can take over within a mode, but not between modes.
+            if start.modes > 1 and turn < rounds - 1:
+                pool.add(draft.density, size)
+                continue
+            if is_stalled:
+                break
         goes_on = is_drawn and (not is_hard or _is_worth_more(problem, pool, draft, plan, size))
         if goes_on and not is_stalled and turn < rounds - 1:
             continue
@@ -74,7 +83,30 @@ def refine(start: Exploration, rng: Rng, rounds: int | None = None) -> tuple[Fit
     ), draft
 
 
-def forecast(problem: Problem, pool: Pool, density: Density, is_hard: bool = False) -> Plan:
+def _refined_in_chart(start: ChartedExploration, rng: Rng, rounds: int | None) -> tuple[Fit, Draft]:
+    effort = start.problem.effort
+    inner, _ = refine(start.inner, rng, rounds or effort.charted_rounds)
+    # Local moves cannot pass between copies, so a higher c must reach what the rounds left.
+    left = inner.plan.unreached_mass
+    rise = float(np.clip(4 * left / effort.poor_mass, *effort.charted_margin))
+    log_c = inner.plan.log_c + np.log(rise)
+    plan = forecast(inner.problem, start.inner.pool, inner.density, True, log_c).missing(
+        left / rise
+    )
+    density = Charted(inner.density, start.chart)
+    x, log_ratio = start.chart.backward(inner.draws.x)
+    draws = Walkers(start.chart.shuffled(x, rng), inner.draws.logp + log_ratio)
+    fit = replace(inner, problem=start.problem, density=density, plan=plan, draws=draws)
+    return fit, replace(start.draft, core=Mixture.of([(1.0, density)]))
+
+
+def forecast(
+    problem: Problem,
+    pool: Pool,
+    density: Density,
+    is_hard: bool = False,
+    log_c: float | None = None,
+) -> Plan:
     """Choose c for a density, from trials that it was not fitted to."""
     rows, weights = pool.validation()
     log_ratios = (pool.logp - pool.log_density(density))[rows]
@@ -82,7 +114,13 @@ def forecast(problem: Problem, pool: Pool, density: Density, is_hard: bool = Fal
     # Integers have rare configurations, which no sample of this size shows.
     margin = 1.4 if problem.space.is_integer.any() else 1.15 if is_hard else 1.0
     plan = choose_constant(
-        log_ratios, weights, pool.log_evidence, problem.cost + density.cost, fixed, margin=margin
+        log_ratios,
+        weights,
+        pool.log_evidence,
+        problem.cost + density.cost,
+        fixed,
+        log_c,
+        margin=margin,
     )
     return plan.resting_on(pool.size)
 
@@ -145,7 +183,9 @@ def _confirm(
 def screened(fit: Fit, draft: Draft, pool: Pool, rng: Rng) -> Fit:
     """Thin a costly model's trials by a surrogate, if that saves calls."""
     problem, plan = fit.problem, fit.plan
-    if not is_screenable(problem) or plan.trials * plan.autocorrelation_time < 1.45:
+    # A chart's trials are in a pool of its own.
+    can_screen = is_screenable(problem) and not isinstance(fit.density, Charted)
+    if not can_screen or plan.trials * plan.autocorrelation_time < 1.45:
         return fit
     density = fit_screen(fit.density, draft.modes, draft.main_mode, pool, rng)
     if density is None:

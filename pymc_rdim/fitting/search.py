@@ -1,18 +1,22 @@
 """The search for modes: dispersed probes, and climbs from those that nothing known explains."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from pymc_rdim.envelopes.chart import Labels
 from pymc_rdim.envelopes.student import StudentT
 from pymc_rdim.errors import ModelError
 from pymc_rdim.fitting.climb import Climbers, climb
 from pymc_rdim.fitting.problem import Problem
+from pymc_rdim.fitting.symmetry import find_labels, has_copies
 from pymc_rdim.numerics import Array, Rng, log_sum_exp
 
 NEGLIGIBLE = 12.0  # A mode this many nats of mass below the best is dropped.
 MAX_MODES = 64
 MAX_WAVES = 12
+# A coordinate is rugged if lines of these many points show these many bumps, each in turn.
+LINES = (24, 2), (192, 14)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +40,27 @@ class Peak:
 
 @dataclass
 class Survey:
-    """The distinct peaks found so far, heaviest first."""
+    """The distinct peaks found so far, heaviest first.
+
+    Attributes
+    ----------
+    labels : Labels, optional
+        If set, each peak has its labels in order, and stands for all its copies.
+    rugged : array of bool
+        The coordinates along which the density has many maxima.
+    loose : list of array
+        For rugged coordinates, masks of the others that mean nothing without them.
+    unseen_mass : float
+        What a rugged search may have missed, as a share of what it found.
+    """
 
     problem: Problem
     peaks: list[Peak] = field(default_factory=list)
     is_complete: bool = True
+    labels: Labels | None = None
+    rugged: Array = field(default_factory=lambda: np.zeros(0, bool))
+    loose: list[Array] = field(default_factory=list)
+    unseen_mass: float = 0.0
 
     @property
     def heavy(self) -> list[Peak]:
@@ -55,8 +75,36 @@ class Survey:
         rivals = self.heavy + [peak for peak in self.peaks if peak.logp > top.logp]
         return all(peak.regular for peak in rivals)
 
+    def ordered(self, x: Array) -> Array:
+        """Put each row's labels in order."""
+        return x if self.labels is None else self.labels.ordered(x)
+
+    def relabelled(self, peak: Peak, order: Array | None = None) -> Peak:
+        """Return a copy of a peak: by default, the one whose labels are in order."""
+        if self.labels is None:
+            return peak
+        old = peak.laplace
+        order = np.argsort(old.mean[self.labels.keys]) if order is None else order
+        rows = self.labels.permuted(np.vstack([old.mean, old.factor.T]), order)
+        return replace(peak, laplace=StudentT.from_frame(rows[0], rows[1:].T, old.df))
+
     def _squared_radius(self, peak: Peak, x: Array) -> Array:
-        return peak.laplace.squared_radius(self.problem.space.wrapped(x, peak.laplace.mean))
+        x = self.problem.space.wrapped(self.ordered(x), peak.laplace.mean)
+        return peak.laplace.squared_radius(x)
+
+    def _is_repeated(self, x: Array, logp: float) -> bool:
+        """Say whether a summit is a known one, and not a narrower peak that stands on it."""
+        return any(
+            self._squared_radius(p, x[None])[0] < 1 and logp < p.logp + 1 for p in self.peaks
+        )
+
+    def labelled(self, labels: Labels) -> "Survey":
+        """Return a survey in which the copies of a peak count as one."""
+        survey = replace(self, peaks=[], labels=labels)
+        for peak in self.peaks:
+            if not survey._is_repeated(peak.laplace.mean, peak.logp):
+                survey.peaks.append(survey.relabelled(peak))
+        return survey
 
     def is_known(self, x: Array, logp: Array) -> Array:
         """Say which points lie within a known mode, no higher than it predicts."""
@@ -83,11 +131,12 @@ class Survey:
             if not finished[i] or climbers.merged[i] or not np.isfinite(climbers.frame[i]).all():
                 continue
             laplace = StudentT.from_frame(x[0], climbers.frame[i], max(10, 2 * self.problem.size))
-            repeated = any(self._squared_radius(peak, x)[0] < 1 for peak in self.peaks)
+            repeated = self._is_repeated(x[0], logp[0])
             merged = not climbers.regular[i] and self.is_known(x, logp)[0]
             if np.isfinite(laplace.log_volume) and not repeated and not merged:
                 compact = climbers.regular[i] and self._is_compact(laplace, logp[0])
-                new.append(Peak(float(logp[0]), laplace, bool(climbers.regular[i]), bool(compact)))
+                peak = Peak(float(logp[0]), laplace, bool(climbers.regular[i]), bool(compact))
+                new.append(self.relabelled(peak))
                 self.peaks.append(new[-1])
         self.peaks.sort(key=lambda peak: -peak.log_mass)
         return new
@@ -104,7 +153,7 @@ class Survey:
             self.peaks[0].laplace.factor if self.peaks[0].regular else _first_frame(self.problem)
         )
         floor = self.peaks[0].log_mass - 2 * NEGLIGIBLE if self.peaks[0].regular else -np.inf
-        climbers = climb(self.problem, x, logp, frame, self.is_known, floor)
+        climbers = climb(self.problem, self.ordered(x), logp, frame, self.is_known, floor)
         return self.add(climbers, np.ones(len(x), bool))
 
 
@@ -183,15 +232,20 @@ def first_peaks(problem: Problem, x: Array, logp: Array) -> Survey:
 
 
 def search(problem: Problem, x: Array, logp: Array, rng: Rng) -> Survey:
-    """Find the modes, working harder for as long as new ones with mass turn up."""
+    """Find the modes, working harder for as long as new ones with mass turn up.
+
+    It stops early, with ``rugged`` set, on a landscape that needs the other kind of search.
+    """
     survey, size = first_peaks(problem, x, logp), problem.size
-    quiet = 0
+    for hint in problem.partial_hints:
+        _follow_hint(survey, hint, rng)
+    quiet, effort = 0, problem.effort.search
     for wave in range(MAX_WAVES):
         several = sum(peak.compact for peak in survey.heavy) > 1
-        rugged = len(survey.peaks) > 1
-        seconds = 0.1 if several else 0.03 if rugged else 0.012
+        is_uneven = len(survey.peaks) > 1
+        seconds = 0.1 if several else 0.03 if is_uneven else 0.012
         least = min(20 * size**2 + 80, 2000 if problem.runs_user_code else 200)
-        count = problem.affordable(seconds, least, 1e6 / size)
+        count = int(min(effort * problem.affordable(seconds, least, 1e6 / size), 4e6 / size)) + 3
         probes = np.concatenate(
             [scatter(problem, rng, count), _near_modes(survey, rng, count // 3)]
         )
@@ -205,23 +259,75 @@ def search(problem: Problem, x: Array, logp: Array, rng: Rng) -> Survey:
                 48,
             )
         )
-        chosen = _promising(survey, probes, logps, climbs, rng)
+        chosen = _promising(survey, probes, logps, int(np.ceil(effort * climbs)), rng)
         new = survey.follow(probes[chosen], logps[chosen]) if len(chosen) else []
+        new = [peak for peak in new if peak in survey.heavy]
+        is_plain = len(survey.peaks) == 1 and survey.is_regular
+        if not (is_plain or survey.rugged.size or size > problem.effort.scanned_size):
+            survey = _with_landscape(survey, rng)
+            if survey.rugged.any():
+                return survey
         # A curved ridge has endless shallow maxima, which say nothing of other modes.
-        found = any(
-            (peak.compact or (peak.regular and wave < 2)) and peak in survey.heavy for peak in new
-        )
+        found = any(peak.compact or (peak.regular and wave < 2) for peak in new)
         quiet = 0 if found else quiet + 1
         patience = 3 if several and not problem.is_costly else 1
-        first_sign = not rugged and len(survey.peaks) > 1 and not problem.is_costly
+        first_sign = not is_uneven and len(survey.peaks) > 1 and not problem.is_costly
         if (quiet >= patience and not first_sign) or len(survey.heavy) >= MAX_MODES:
             break
     survey.is_complete = quiet > 0 and sum(peak.compact for peak in survey.heavy) < MAX_MODES
     return survey
 
 
+def _follow_hint(survey: Survey, hint: Array, rng: Rng) -> None:
+    """Search the coordinates that a hint leaves open, and climb from the best points."""
+    problem = survey.problem
+    x = scatter(problem, rng, problem.affordable(0.01, 40 * problem.size, 4000))
+    x = np.where(rng.random(x.shape) < rng.random((len(x), 1)), survey.peaks[0].laplace.mean, x)
+    x = np.where(np.isnan(hint), x, hint)
+    logp = problem.log_density(x)
+    best = np.argsort(-logp)[: min(3, np.isfinite(logp).sum())]
+    if best.size:
+        # The frame is narrow, or the first differences would reach past the hinted peak.
+        frame = _first_frame(problem) * np.where(np.isnan(hint), 1, 0.01)
+        survey.add(climb(problem, x[best], logp[best], frame), np.ones(len(best), bool))
+
+
+def _with_landscape(survey: Survey, rng: Rng) -> Survey:
+    """Return the survey with its rugged coordinates, and any labels that repeat its peaks."""
+    problem, top = survey.problem, survey.peaks[0].laplace
+    rugged = np.ones(problem.size, bool)
+    highest = max(survey.peaks, key=lambda peak: peak.logp).laplace.mean
+    for points, least in LINES:
+        if rugged.any():
+            rugged[rugged] = _bumps(problem, highest, np.flatnonzero(rugged), points, rng) >= least
+    survey = replace(survey, rugged=rugged)
+    labels = find_labels(problem, top, rugged, rng) if problem.can_be_charted else None
+    if labels is None:
+        return survey
+    if rugged[labels.keys].any():
+        rugged[labels.keys] = True
+    elif not all(has_copies(labels, peak.laplace) for peak in survey.heavy[:4]):
+        return survey
+    return survey.labelled(labels)
+
+
+def _bumps(problem: Problem, x: Array, columns: Array, points: int, rng: Rng) -> Array:
+    """Count the bumps on the line through x along each of these coordinates, over its prior."""
+    reference, count = problem.reference, len(columns)
+    places = 2 * (np.arange(points) + rng.uniform(0.2, 0.8, (count, points))) / points - 1
+    reach = (reference.scale * np.where(reference.boxed, 1, 1.5))[columns, None]
+    lines = np.tile(x, (count, points, 1))
+    lines[range(count), :, columns] = reference.centre[columns, None] + reach * places
+    logp = problem.log_density(lines.reshape(-1, len(x))).reshape(count, points)
+    # A slope, such as the prior's, would hide low maxima; it does not change the curvature.
+    with np.errstate(invalid="ignore"):
+        bends = np.diff(np.diff(logp) / np.diff(places)) * 2 / points
+    signs = np.sign(bends) * (np.abs(bends) > 0.1 + 30 * problem.roughness)
+    return np.array([np.sum(np.diff(row[np.abs(row) == 1]) > 0) for row in signs])
+
+
 def _near_modes(survey: Survey, rng: Rng, count: int) -> Array:
-    """Return points where further modes tend to be: around, between and opposite known ones."""
+    """Return points where further modes tend to be: in, around, between and opposite known ones."""
     peaks, centre = survey.heavy, survey.problem.reference.centre
     means = np.array([peak.laplace.mean for peak in peaks])
     first, second = rng.integers(len(peaks), size=(2, count))
@@ -245,8 +351,13 @@ def _near_modes(survey: Survey, rng: Rng, count: int) -> Array:
     )
     among = np.where(rng.random((count, 1)) < 0.5, centre, (means[first] + means[second]) / 2)
     among = among + spread * noise * rng.uniform(0.3, 1, (count, 1))
-    kind = rng.choice(4, count, p=[0.3, 0.1, 0.1, 0.5])
-    return np.stack([around, mirrored, permuted, among])[kind, np.arange(count)]
+    # A narrow peak often shares a wide one's centre, but the prior has pulled only the wide one.
+    pull = (means[first] - centre) / survey.problem.reference.scale**2
+    release = pull @ peaks[0].laplace.factor @ peaks[0].laplace.factor.T
+    within = means[first] + rng.uniform(0, 3, (count, 1)) * release
+    within += 10 ** rng.uniform(-3, -0.3, (count, 1)) * offsets
+    kind = rng.choice(5, count, p=[0.25, 0.08, 0.07, 0.4, 0.2])
+    return np.stack([around, mirrored, permuted, among, within])[kind, np.arange(count)]
 
 
 def _promising(survey: Survey, x: Array, logp: Array, count: int, rng: Rng) -> Array:

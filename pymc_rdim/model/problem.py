@@ -44,6 +44,7 @@ def as_problem(
         call_cost=target.call_cost,
         unbounded=unbounded,
         prior_draws=draws,
+        partial_hints=tuple(h for h in hints if np.isnan(h).any() and np.isfinite(h).any()),
         is_nested=_is_nested(target),
         value_and_gradient=target.value_and_gradient,
         terms=Pieces(target),

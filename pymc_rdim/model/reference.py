@@ -18,6 +18,7 @@ from pymc_rdim.numerics import Array
 
 _DISTANCES = 10.0 ** np.arange(-9, 11.1, 0.25)
 _OFFSETS = np.r_[-_DISTANCES[::-1], 0.0, _DISTANCES]
+ZOOM = 1e16
 PRIOR_DRAWS = 200
 DROP = 2.0  # Nats below its peak at which a normal density is two standard deviations out.
 SCANNED = 16  # Coordinates of a multivariate prior that are scanned; the rest take their median.
@@ -144,20 +145,25 @@ class _Scan:
         transformed = self.target.space.is_transformed[self.where.start]
         offsets = _OFFSETS[np.abs(_OFFSETS) < (40 if transformed else np.inf)]
         offsets = np.unique(np.rint(offsets)) if self.integer else offsets
-        peak, columns = start, np.arange(self.count)
-        for _ in range(3):
-            values = peak + offsets[:, None]
+        peak, columns, unit = start, np.arange(self.count), np.ones(self.count)
+        for _ in range(5):
+            values = peak + unit * offsets[:, None]
             logps = self.logps(values)
             middle = logps[len(offsets) // 2]
             higher = logps.max(axis=0) > middle + 0.5
-            if not higher.any():
+            inside = logps >= logps.max(axis=0) - DROP
+            # A prior may be wider than the longest offset, or narrower than the shortest.
+            is_wider, is_narrower = inside[0] | inside[-1], inside.sum(axis=0) == 1
+            zoom = (1 * is_wider - is_narrower) * (np.isfinite(middle) & ~higher)
+            zoom *= not (transformed or self.integer)
+            if not higher.any() and not zoom.any():
                 break
+            unit *= ZOOM**zoom
             peak = np.where(higher, values[logps.argmax(axis=0), columns], peak)
-        inside = logps >= logps.max(axis=0) - DROP
         first, last = inside.argmax(axis=0), len(offsets) - 1 - inside[::-1].argmax(axis=0)
         endless = ((first == 0) | (last == len(offsets) - 1)) & ~np.isinf(middle)
         low, high = values[first, columns], values[last, columns]
-        centre, scale = (low + high) / 2, np.maximum((high - low) / 3, 1e-9)
+        centre, scale = (low + high) / 2, np.maximum((high - low) / 3, 1e-9 * np.minimum(unit, 1))
         boxed = np.zeros(self.count, bool)
         if self.integer:
             low, high = (self._edge(values, logps, side) for side in (1, -1))
