@@ -16,7 +16,7 @@ NEGLIGIBLE = 12.0  # A mode this many nats of mass below the best is dropped.
 MAX_MODES = 64
 MAX_WAVES = 12
 # A coordinate is rugged if lines of these many points show these many bumps, each in turn.
-LINES = (24, 2), (192, 14)
+LINES = (32, 2), (192, 14)
 
 
 @dataclass(frozen=True, eq=False)
@@ -246,6 +246,9 @@ def search(problem: Problem, x: Array, logp: Array, rng: Rng) -> Survey:
         seconds = 0.1 if several else 0.03 if is_uneven else 0.012
         least = min(20 * size**2 + 80, 2000 if problem.runs_user_code else 200)
         count = int(min(effort * problem.affordable(seconds, least, 1e6 / size), 4e6 / size)) + 3
+        # The first wave gives up to half of its probes to the lines that test for ruggedness.
+        lines = min(size, max(2, count // (2 * LINES[0][0])))
+        count = count if wave else max(count - 3 * lines * LINES[0][0] // 4, count // 2)
         probes = np.concatenate(
             [scatter(problem, rng, count), _near_modes(survey, rng, count // 3)]
         )
@@ -263,8 +266,8 @@ def search(problem: Problem, x: Array, logp: Array, rng: Rng) -> Survey:
         new = survey.follow(probes[chosen], logps[chosen]) if len(chosen) else []
         new = [peak for peak in new if peak in survey.heavy]
         is_plain = len(survey.peaks) == 1 and survey.is_regular
-        if not (is_plain or survey.rugged.size or size > problem.effort.scanned_size):
-            survey = _with_landscape(survey, rng)
+        if not wave and size <= problem.effort.scanned_size:
+            survey = _with_landscape(survey, lines if is_plain else max(lines, 8), rng)
             if survey.rugged.any():
                 return survey
         # A curved ridge has endless shallow maxima, which say nothing of other modes.
@@ -292,16 +295,19 @@ def _follow_hint(survey: Survey, hint: Array, rng: Rng) -> None:
         survey.add(climb(problem, x[best], logp[best], frame), np.ones(len(best), bool))
 
 
-def _with_landscape(survey: Survey, rng: Rng) -> Survey:
+def _with_landscape(survey: Survey, lines: int, rng: Rng) -> Survey:
     """Return the survey with its rugged coordinates, and any labels that repeat its peaks."""
     problem, top = survey.problem, survey.peaks[0].laplace
-    rugged = np.ones(problem.size, bool)
+    # A rugged coordinate's peaks are narrow, so the narrowest coordinates are tested.
+    widths = 1 / np.linalg.norm(np.linalg.pinv(top.factor), axis=0) / problem.reference.scale
+    rugged = widths.argsort().argsort() < lines
     highest = max(survey.peaks, key=lambda peak: peak.logp).laplace.mean
     for points, least in LINES:
         if rugged.any():
             rugged[rugged] = _bumps(problem, highest, np.flatnonzero(rugged), points, rng) >= least
     survey = replace(survey, rugged=rugged)
-    labels = find_labels(problem, top, rugged, rng) if problem.can_be_charted else None
+    may_repeat = problem.can_be_charted and (rugged.any() or len(survey.peaks) > 1)
+    labels = find_labels(problem, top, rugged, rng) if may_repeat else None
     if labels is None:
         return survey
     if rugged[labels.keys].any():
