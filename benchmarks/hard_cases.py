@@ -428,12 +428,52 @@ def circular(rng):
     return Case(model, {"angle": draws}, log_evidence)
 
 
+def sinusoid(rng):
+    """A weak signal at uneven times, whose frequency has hundreds of local maxima."""
+    time, frequency = np.sort(rng.uniform(0, 100, 60)), 10 ** rng.uniform(-1, 0.4)
+    y = np.sin(2 * np.pi * (frequency * time + rng.random())) + 0.7 * rng.normal(size=60)
+    with pm.Model() as model:
+        angle = 2 * np.pi * pm.Uniform("frequency", 0.05, 3) * time
+        weights = pm.Normal("weights", shape=2)
+        pm.Normal("y", weights[0] * pt.cos(angle) + weights[1] * pt.sin(angle), 0.7, observed=y)
+    # The weights are integrated out exactly.
+    grid, step = np.linspace(0.05, 3, 60_001, retstep=True)
+    angle = 2 * np.pi * np.outer(grid, time)
+    design = np.stack([np.cos(angle), np.sin(angle)], axis=1) / 0.7
+    precision, pull = design @ design.swapaxes(1, 2) + np.eye(2), design @ y / 0.7
+    fit = (pull * np.linalg.solve(precision, pull[..., None])[..., 0]).sum(axis=1)
+    log_p = stats.norm.logpdf(y, 0, 0.7).sum() + (fit - np.linalg.slogdet(precision)[1]) / 2
+    draws = from_grid(rng, grid, log_p, step)
+    return Case(model, {"frequency": draws}, special.logsumexp(log_p) - np.log(len(grid)))
+
+
+def pulses(rng):
+    """A train of short pulses, whose harmonics are decoys, with a phase near its interval's end."""
+    time, period, phase = np.sort(rng.uniform(0, 40, 150)), rng.uniform(1.5, 6), rng.normal(0, 0.01)
+
+    def pulse(period, phase, math=np):
+        return 3 * math.exp(8 * (math.cos(2 * np.pi * ((time - 20) / period - phase)) - 1))
+
+    y = pulse(period, phase) + rng.normal(size=len(time))
+    with pm.Model() as model:
+        mean = pulse(pm.Uniform("period", 1, 12), pm.Uniform("phase", 0, 1), pt)
+        pm.Normal("y", mean, 1, observed=y)
+    # Quadrature around the true period; the others lie tens of nats below.
+    periods, step = np.linspace(
+        period - period**2 / 150, period + period**2 / 150, 201, retstep=True
+    )
+    phases = np.arange(-100, 101) / 2000
+    fits = [-0.5 * ((y - pulse(p, phases[:, None])) ** 2).sum(axis=1) for p in periods]
+    log_p = special.logsumexp(fits, axis=1) + np.log(step / 11 / 2000) - 75 * np.log(2 * np.pi)
+    return Case(model, {"period": from_grid(rng, periods, log_p, step)}, special.logsumexp(log_p))
+
+
 CASES = {
     builder.__name__: builder
     for builder in (
         *(separated_modes, label_switching, decoy, funnel, rotated_funnel, latent_gp, banana, ring),
         *(product_ridge, student_tails, skew, scales, wall, nan_region, plateau, ordered, simplex),
-        *(lkj, zero_sum, circular),
+        *(lkj, zero_sum, circular, sinusoid, pulses),
     )
 } | {
     "centred_schools": lambda rng: eight_schools(rng, centred=True),

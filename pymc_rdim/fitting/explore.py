@@ -21,12 +21,11 @@ from pymc_rdim.fitting.problem import Problem
 from pymc_rdim.fitting.rugged import search_rugged
 from pymc_rdim.fitting.search import MAX_MODES, Peak, Survey, finite_points, search
 from pymc_rdim.fitting.settling import settle, spread, travel
+from pymc_rdim.fitting.spikes import find_spikes
 from pymc_rdim.fitting.symmetry import chart_around, find_phases, in_chart
 from pymc_rdim.fitting.tempering import temper
 from pymc_rdim.fitting.walkers import Walkers
 from pymc_rdim.numerics import Array, Rng, normalise
-
-SPIKES = 12  # The most dispersed points that are given a cover of their own.
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,13 +81,17 @@ def explore(problem: Problem, rng: Rng, tempers: bool = True) -> Exploration | N
     draft = _from_population(
         problem, _tempered(problem, seeds, rng), laplace if efficiency > useless / 10 else None
     )
+    widths = np.linalg.norm(draft.main_mode.factor, axis=1)
+    if spikes := [(1.0, spike) for spike in find_spikes(problem, Walkers(x, logp), widths)]:
+        draft = Draft(*(Mixture.of([(2.0, old), *spikes]) for old in (draft.core, draft.modes)))
+        found = len(draft.modes.components), found[1]
     draft, pool = draft if head_start is None else draft.joined_by(head_start), Pool(problem, rng)
     if not pool.add(draft.density, 2 * first_round(problem, draft)):
         raise ModelError(
             f"The density is positive at {problem.space.describe(seeds[0])} but at almost no point "
             "near it. Write an equality constraint into the parameters, not into a Potential."
         )
-    if (cover := _around_neglected(problem, draft, pool, survey, Walkers(x, logp))) is not None:
+    if (cover := _around_neglected(problem, draft, pool, survey)) is not None:
         draft = draft.covering(cover)
         pool.add(cover, first_round(problem, draft))
     return Exploration(problem, draft, pool, False, *found)
@@ -211,19 +214,11 @@ def _from_groups(problem: Problem, groups: list[Array], shares: Array, rng: Rng)
 
 
 def _around_neglected(
-    problem: Problem, draft: Draft, pool: Pool, survey: Survey | None, seen: Walkers
+    problem: Problem, draft: Draft, pool: Pool, survey: Survey | None
 ) -> Mixture | None:
-    """Return a density around the hints, peaks and integer spikes that tempering left uncovered."""
+    """Return a density around the hints and peaks that tempering left uncovered."""
     places = [(x, draft.main_mode.factor * scale) for x in problem.starts for scale in (0.05, 0.5)]
     places += [(p.laplace.mean, p.laplace.factor) for p in (survey.heavy if survey else [])]
-    if (is_integer := problem.space.is_integer).any():
-        # Nothing climbs to an integer's spike, but the prior's own draws may land on it.
-        high = np.flatnonzero(seen.logp > np.median(pool.logp) - 10)
-        high = high[np.argsort(draft.density.log_density(seen.x[high]) - seen.logp[high])]
-        widths = np.linalg.norm(draft.main_mode.factor, axis=1)
-        for x in seen.x[high[:SPIKES]]:
-            x = np.where(is_integer, np.rint(x), x)
-            places.append((x, np.diag(np.where(is_integer, 0.35, widths))))
     x = problem.space.wrapped(np.array([x for x, _ in places]), problem.angle_centre)
     logp = problem.log_density(x)
     excess = logp - draft.density.log_density(x) - pool.log_evidence

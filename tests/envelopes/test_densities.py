@@ -5,6 +5,7 @@ import pymc as pm
 import pytest
 
 from pymc_rdim import Envelope, fit_envelope
+from pymc_rdim.envelopes.chart import Chart, Charted, Labels
 from pymc_rdim.envelopes.density import Mixture
 from pymc_rdim.envelopes.linear import Linear
 from pymc_rdim.envelopes.screened import Screened, Surrogate
@@ -60,7 +61,21 @@ def screened(rng):
     return normalised(Screened(base, surrogate, -6.0, 1.0, 0.0), rng, 1_000_000)[0]
 
 
+def relabelled(rng):
+    labels, none = Labels(np.arange(3)[:, None], np.empty((0, 3))), np.empty(0, int)
+    base = StudentT(np.array([-1.0, 0.5, 3.0]), np.diag([0.4, 0.8, 0.5]), 6)
+    return Charted(base, Chart(labels, np.array([0.3, 0.6]), none, np.eye(0), np.empty(0)))
+
+
+def turned(rng):
+    shear = np.array([[1.0, 0], [-1, 1]])
+    base = StudentT(rng.normal(size=3), np.diag([0.4, 0.8, 0.5]), 6)
+    return Charted(base, Chart(None, np.empty(0), np.array([0, 2]), shear, rng.random(2)))
+
+
 FAMILIES = {
+    "relabelled": relabelled,
+    "turned": turned,
     "screened": screened,
     "student": student,
     "independent": lambda rng: Independent(
