@@ -83,7 +83,8 @@ def explore(problem: Problem, rng: Rng, tempers: bool = True) -> Exploration | N
     )
     widths = np.linalg.norm(draft.main_mode.factor, axis=1)
     if spikes := [(1.0, spike) for spike in find_spikes(problem, Walkers(x, logp), widths)]:
-        draft = Draft(*(Mixture.of([(2.0, old), *spikes]) for old in (draft.core, draft.modes)))
+        core, modes = (Mixture.of([(2.0, old), *spikes]) for old in (draft.core, draft.modes))
+        draft = Draft(core, modes)
         found = len(draft.modes.components), found[1]
     draft, pool = draft if head_start is None else draft.joined_by(head_start), Pool(problem, rng)
     if not pool.add(draft.density, 2 * first_round(problem, draft)):

@@ -70,7 +70,11 @@ def refine(start: Exploration, rng: Rng, rounds: int | None = None) -> tuple[Fit
         goes_on = is_drawn and (not is_hard or _is_worth_more(problem, pool, draft, plan, size))
         if goes_on and not is_stalled and turn < rounds - 1:
             continue
+        covered = bool(draft.covers)
         draft, plan, is_confirmed = _confirm(problem, draft, pool, plan, is_hard, rng)
+        if is_confirmed and covered and not problem.is_costly:
+            # Where one gap was found there are often more, and one witness can miss a gap.
+            draft, plan, is_confirmed = _confirm(problem, draft, pool, plan, is_hard, rng)
         if is_confirmed and (plan.heavy_mass < HEAVY_MASS or problem.is_costly or turn >= 6):
             break
     if is_hard:
