@@ -9,11 +9,11 @@ from benchmarks import harness, posteriors
 from benchmarks.judging import smallest_ess
 from benchmarks.simulators import SIMULATORS
 
-ESS = 10_000
+SIZES = 1000, 10_000  # Effective draws. At the first, the fit is most of the cost.
 
 
-def ours(simulator, seed):
-    """Return calls per effective draw, and the seconds spent outside the likelihood."""
+def ours(simulator, seed, ess):
+    """Return calls per effective draw asked for, and the seconds spent outside the likelihood."""
     inner, inside = simulator.log_likelihood, [0.0]
 
     def clocked(x):
@@ -24,12 +24,18 @@ def ours(simulator, seed):
 
     simulator.log_likelihood, began = clocked, time.perf_counter()
     with simulator.model() as model:
-        idata = pymc_rdim.sample(target_ess=ESS, random_seed=seed, progressbar=False)
+        idata = pymc_rdim.sample(target_ess=ess, random_seed=seed, progressbar=False)
     overhead = time.perf_counter() - began - inside[0]
-    return simulator.calls / smallest_ess(idata, [rv.name for rv in model.free_RVs]), overhead
+    reached = smallest_ess(idata, [rv.name for rv in model.free_RVs])
+    return simulator.calls / min(reached, ess), overhead
 
 
-def nautilus(simulator):
+def nautilus(simulator, seconds):
+    """Return its calls per effective draw at each of `SIZES`, at its defaults and without bias.
+
+    Its manual advises leaving out the exploration's points, for an unbiased result. Where its time
+    runs out, the calls that it has made give a bound.
+    """
     from nautilus import Sampler
 
     def from_cube(u):
@@ -40,15 +46,14 @@ def nautilus(simulator):
     def log_likelihood(x):
         return np.fmax(simulator(x), -1e300)
 
-    sampler = Sampler(
-        from_cube, log_likelihood, n_dim=len(simulator.priors), n_live=1000, n_networks=1, seed=0
-    )
-    sampler.run(n_eff=ESS)
-    with_exploration = simulator.calls / sampler.n_eff
-    # Its manual advises leaving out the exploration's points, for an unbiased result.
-    sampler.discard_exploration = True
-    sampler.run(n_eff=ESS, discard_exploration=True)
-    return with_exploration, simulator.calls / sampler.n_eff
+    sampler = Sampler(from_cube, log_likelihood, n_dim=len(simulator.priors), seed=0)
+    deadline, cells = time.perf_counter() + seconds, []
+    for ess, discard in (*((ess, False) for ess in SIZES), (SIZES[-1], True)):
+        sampler.discard_exploration = discard
+        left = deadline - time.perf_counter()
+        is_done = sampler.run(n_eff=ess, discard_exploration=discard, timeout=max(left, 0))
+        cells.append(f"{'' if is_done else '> '}{simulator.calls / ess:.1f}")
+    return cells
 
 
 def is_right(name, folder, seed):
@@ -65,19 +70,19 @@ def is_right(name, folder, seed):
 
 
 if __name__ == "__main__":
-    args = harness.arguments(__doc__, seeds=10, skip_peer=False)
+    args = harness.arguments(__doc__, seeds=10, skip_peer=False, peer_seconds=600.0)
     harness.header(
         "Simulator",
-        "Ours: median (worst)",
-        "nautilus",
-        "nautilus, unbiased",
+        *(f"Ours, ESS {ess:,}: median (worst)" for ess in SIZES),
+        *(f"nautilus, ESS {ess:,}" for ess in SIZES),
+        f"nautilus, unbiased, ESS {SIZES[-1]:,}",
         "Our overhead, s",
         "Right through pm.sample",
     )
     for name in harness.chosen(SIMULATORS, args):
         make, seeds = SIMULATORS[name], range(args.seeds)
-        calls, overheads = np.array([ours(make(args.posteriors), seed) for seed in seeds]).T
-        peers = (np.nan, np.nan) if args.skip_peer else nautilus(make(args.posteriors))
+        runs = np.array([[ours(make(args.posteriors), s, ess) for s in seeds] for ess in SIZES])
+        peers = [""] * 3 if args.skip_peer else nautilus(make(args.posteriors), args.peer_seconds)
         checked = name in ("lotka_volterra", "two_modes")
         right = (
             f"{sum(is_right(name, args.posteriors, s) for s in seeds)} of {args.seeds}"
@@ -86,8 +91,8 @@ if __name__ == "__main__":
         )
         harness.row(
             name,
-            f"{np.median(calls):.2f} ({calls.max():.2f})",
-            *(f"{peer:.1f}" for peer in peers),
-            f"{np.median(overheads):.1f}",
+            *(f"{np.median(calls):.2f} ({calls.max():.2f})" for calls in runs[..., 0]),
+            *peers,
+            f"{np.median(runs[-1, :, 1]):.1f}",
             right,
         )

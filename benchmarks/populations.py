@@ -81,7 +81,7 @@ if __name__ == "__main__":
     for subjects in map(int, harness.chosen(["12", "100"], args)):
         with pharmacokinetics(subjects):
             quiet = {"random_seed": 0, "progressbar": False}
-            known, known_error = moments(pm.sample(3000, nuts_sampler="nutpie", cores=1, **quiet))
+            known, known_error = moments(pm.sample(2000, nuts_sampler="nutpie", cores=1, **quiet))
             evidence = pymc_rdim.log_marginal_likelihood(pymc_rdim.sample(**quiet))
         logs = f"{evidence.estimate:.2f} ± {evidence.mcse:.2f}"
         harness.row(str(subjects), "ours, on the closed form", "", "", "", logs)

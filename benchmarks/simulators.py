@@ -123,4 +123,52 @@ def epidemic(folder=None):
     return Simulator(log_likelihood, lambda: pm.LogNormal("x", np.log(medians), 0.7), priors)
 
 
-SIMULATORS = {f.__name__: f for f in (lotka_volterra, narrow_gaussian, two_modes, epidemic)}
+def spectrum(folder=None):
+    """Twenty parameters: six lines, each with a height, place and width, on a sloping continuum."""
+    grid = np.linspace(0, 7, 210)
+    means = np.r_[np.full(6, 4.0), np.arange(1, 7), np.full(6, -1.8), 3, 0]
+    sds = np.r_[np.full(6, 0.7), np.full(6, 0.12), np.full(6, 0.4), 0.7, 0.5]
+
+    def expected(x):
+        heights, places, widths = x[:18].reshape(3, 6, 1)
+        lines = np.exp(heights) / (1 + ((grid - places) / np.exp(widths)) ** 2)
+        return lines.sum(axis=0) + np.exp(x[18] + x[19] * (grid / 3.5 - 1))
+
+    rng = np.random.default_rng(2)
+    counts = rng.poisson(expected(rng.normal(means, 0.7 * sds)))
+    return _under_normal_prior(
+        lambda x: stats.poisson._logpmf(counts, expected(x)).sum(), means, sds
+    )
+
+
+def conduction(folder=None):
+    """Thirty parameters: a rod's log conductivities, from its temperatures under three sources."""
+    size, rng = 30, np.random.default_rng(3)
+    heat = np.cumsum(np.eye(size)[[5, 15, 25]] + 0.02, axis=1)
+
+    def temperatures(x):
+        resistance = np.exp(-x)
+        flux = (heat @ resistance / resistance.sum())[:, None] - heat
+        return np.cumsum(flux * resistance, axis=1)[:, :-1]
+
+    measured = rng.normal(temperatures(0.5 * rng.normal(size=size)), 0.15)
+
+    def log_likelihood(x):
+        return -0.5 * np.sum(((measured - temperatures(x)) / 0.15) ** 2)
+
+    return _under_normal_prior(log_likelihood, np.zeros(size), np.full(size, 0.5))
+
+
+def _under_normal_prior(log_likelihood, means, sds):
+    def quiet(x):
+        with np.errstate(all="ignore"):
+            return log_likelihood(x)
+
+    priors = [stats.norm(mean, sd) for mean, sd in zip(means, sds, strict=True)]
+    return Simulator(quiet, lambda: pm.Normal("x", means, sds), priors)
+
+
+SIMULATORS = {
+    f.__name__: f
+    for f in (lotka_volterra, narrow_gaussian, two_modes, epidemic, spectrum, conduction)
+}
