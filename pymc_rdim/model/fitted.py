@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.live import Live
 
 from pymc_rdim.envelopes.density import Density
+from pymc_rdim.envelopes.emulated import Emulated
 from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.errors import ModelError
 from pymc_rdim.fitting.effort import Effort
@@ -151,7 +152,8 @@ def _fit(
     if isinstance(envelope, Envelope):
         _refuse_other_space(envelope, target)
         centred = replace(problem, angle_centre=envelope.angle_centre)
-        if is_vouched or is_fitted_to(envelope, target, centred):
+        can_bind = problem.subjects is not None or not isinstance(envelope.density, Emulated)
+        if can_bind and (is_vouched or is_fitted_to(envelope, target, centred)):
             return centred, with_constant(bound(envelope, centred), log_c)
         starts = np.vstack([problem.starts, envelope.landmarks[:1, :-1]])
         problem, envelope = replace(problem, starts=starts, head_start=envelope.density), None

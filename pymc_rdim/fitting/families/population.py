@@ -18,9 +18,10 @@ from pymc_rdim.envelopes.emulated import REACH, Emulated, Emulator
 from pymc_rdim.envelopes.moves import POINT, Path
 from pymc_rdim.fitting.constant import UNREACHED, choose_constant
 from pymc_rdim.fitting.draft import Fit
+from pymc_rdim.fitting.effort import PathLimit
 from pymc_rdim.fitting.hybrid import dispersed, fit_frame
 from pymc_rdim.fitting.marginal import Proposal
-from pymc_rdim.fitting.paths import propose
+from pymc_rdim.fitting.paths import choose_path, propose
 from pymc_rdim.fitting.problem import Problem, Subjects
 from pymc_rdim.fitting.walkers import Walkers, adapted, first_move, sweep
 from pymc_rdim.numerics import Array, Rng, effective_size, log_sum_exp, normalise, resample
@@ -32,6 +33,7 @@ WIDENING = 1.6  # Half of the calls lie this much further out, as the tails must
 ROUNDS, SWEEPS, ATTEMPTS = 12, 16, 3
 TOLERATED_ERROR = 0.3  # Nats: the spread of the emulated log density about the true one.
 TRIALS = 600
+PATH_LIMIT, LEAST_STEPS = PathLimit(63, 0.9), 7
 
 Fitter = Callable[[Problem, Rng], Fit | None]
 
@@ -147,13 +149,25 @@ def _moved(problem: Problem, walkers: Walkers, sweeps: int, rng: Rng) -> Array:
     return np.concatenate(history[-4:])
 
 
+def _path(rough: Fit, seconds: float, rng: Rng) -> Path:
+    """Return a path that does the work of any local steps, for a trial whose calls cost this."""
+    model, density = rough.problem, rough.density
+    if not (isinstance(density, Conditioned) and (rough.path.steps or rough.path.local_steps)):
+        return POINT
+    # Its steps make no call, so many more of them pay.
+    model = replace(model, effort=replace(model.effort, draw_seconds=seconds))
+    pilot = rough.draws.x[: model.effort.pilot_points, density.shared]
+    path = choose_path(model, density, pilot, PATH_LIMIT, rng) or Path(PATH_LIMIT.steps, 0.5)
+    return replace(path, steps=max(path.steps, LEAST_STEPS))
+
+
 def _judged(problem: Problem, learner: _Learner, rough: Fit, rng: Rng) -> tuple[Fit, Array] | None:
     """Choose c by real trials; also return the emulator's errors where true local moves go."""
     problem = replace(problem, angle_centre=rough.problem.angle_centre)
-    density, path = Emulated(rough.density, learner.emulator, rough.problem), POINT
-    if isinstance(rough.density, Conditioned) and (rough.path.steps or rough.path.local_steps):
-        # Local steps would need true gradients; a longer path does their work and costs no call.
-        path = Path(2 * rough.path.steps + 7, rough.path.step_size)
+    density, path = (
+        Emulated(rough.density, learner.emulator, rough.problem),
+        _path(rough, problem.cost, rng),
+    )
     x, log_h = propose(problem, density, path, rng, TRIALS)
     logp = problem.log_density(x)
     log_ratios = np.nan_to_num(logp - log_h, nan=-1e300, posinf=-1e300, neginf=-1e300)
