@@ -10,7 +10,7 @@ from scipy import stats
 from pymc_rdim.envelopes.ellipsoid import Ellipsoid
 from pymc_rdim.envelopes.moves import LocalMove
 from pymc_rdim.fitting import walkers as moves
-from pymc_rdim.fitting.hybrid import fit_frame
+from pymc_rdim.fitting.hybrid import dispersed, fit_frame
 from pymc_rdim.kernels import hamiltonian
 from pymc_rdim.model.problem import as_problem
 from pymc_rdim.model.target import Target
@@ -73,3 +73,13 @@ def test_draws_and_gradients_give_a_normals_frame_exactly(problem):
     x = 0.1 * rng.normal(size=(40, 3)) @ rng.normal(size=(3, 3))
     found = fit_frame(problem, x, -x @ np.linalg.inv(root @ root.T)).stretch(np.eye(3))
     np.testing.assert_allclose(found.T @ found, root @ root.T, rtol=1e-3)
+
+
+@pytest.mark.parametrize("exposure", [1.0, 1e5])
+def test_walkers_start_apart_but_not_far_below_the_mass(exposure):
+    with pm.Model() as model:
+        log_rate = pm.Normal("level", 0, 10) + pm.Normal("effects", shape=300)
+        pm.Poisson("y", exposure * pm.math.exp(log_rate), observed=np.full(300, 2))
+    walkers = dispersed(as_problem(Target(model, model.value_vars)), np.random.default_rng(0))
+    assert walkers.logp.min() > -15 * 300
+    assert np.median(walkers.x.std(axis=0)) > 0.3
