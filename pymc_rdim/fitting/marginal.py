@@ -13,7 +13,7 @@ from pymc_rdim.envelopes.density import Density, Mixture
 from pymc_rdim.envelopes.features import ONE, Atoms, Regression, atom
 from pymc_rdim.envelopes.grouped import Grouped
 from pymc_rdim.envelopes.moves import Path
-from pymc_rdim.envelopes.student import Independent, StudentT
+from pymc_rdim.envelopes.student import Independent
 from pymc_rdim.errors import ModelError
 from pymc_rdim.fitting.constant import Plan, choose_constant
 from pymc_rdim.fitting.draft import Draft, Exploration, Fit
@@ -38,7 +38,6 @@ _log = logging.getLogger(__name__)
 
 Factored = Conditioned | Grouped
 TRIAL_FLOATS = 2**22
-MAX_HESSIAN_SECONDS = 1.0
 
 
 class Proposal(NamedTuple):
@@ -117,25 +116,11 @@ def marginal_problem(
     return replace(restricted, cost=cost, call_cost=calls * (problem.call_cost + 2e-4))
 
 
-def fit_marginal(problem: Problem, start: Array, rng: Rng, frame: Array | None = None) -> Marginal:
-    """Run the loop on φ, from this point in place of the model's initial one.
-
-    If the point is a mode with this ``frame``, a search for others that would take minutes is left
-    out.
-    """
+def fit_marginal(problem: Problem, start: Array, rng: Rng) -> Marginal:
+    """Run the loop on φ, from this point in place of the model's initial one."""
     if not np.isfinite(problem.log_density(start[None])[0]):
         raise ModelError("The approximate integral fails at its start.")
-    problem = replace(problem, starts=np.vstack([start, problem.starts[1:]]))
-    if (
-        frame is None
-        or problem.cost * problem.size**2 < MAX_HESSIAN_SECONDS * problem.effort.search
-    ):
-        found = explore(problem, rng)
-    else:
-        laplace = Mixture.of([(1.0, StudentT.from_frame(start, frame, 2 * problem.size + 10))])
-        problem, draft = replace(problem, angle_centre=start), Draft(laplace, laplace)
-        found = Exploration(problem, draft, Pool(problem, rng), is_gaussian=True)
-        found.pool.add(draft.density, first_round(problem, draft))
+    found = explore(replace(problem, starts=np.vstack([start, problem.starts[1:]])), rng)
     return Marginal(*refine(found, rng), found.pool)
 
 

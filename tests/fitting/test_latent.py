@@ -9,6 +9,9 @@ from scipy import special, stats
 from benchmarks import latent_cases
 from benchmarks.judging import smallest_ess
 from pymc_rdim import RejectionIndependenceMH, diagnose, log_marginal_likelihood
+from pymc_rdim.fitting.families import latent
+from pymc_rdim.model.problem import as_problem
+from pymc_rdim.model.target import Target
 from tests.support import assert_evidence, assert_mean, drive, run, values
 
 slow = pytest.mark.pymc6_only
@@ -225,3 +228,12 @@ def test_a_poor_envelope_withholds_only_the_evidence():
     # Under a density that is homogeneous of degree one, its exponent follows a gamma law.
     assert_mean(-values(idata, "lp") - 300 * np.log(2), 300)
     assert not log_marginal_likelihood(idata).reliable
+
+
+@pytest.mark.parametrize(("seconds", "is_fitted"), [(latent.HESSIAN_SECONDS, True), (0.0, False)])
+def test_a_marginal_that_costs_too_much_is_left_to_local_moves(seconds, is_fitted, monkeypatch):
+    monkeypatch.setattr(latent, "HESSIAN_SECONDS", seconds)
+    model, rng = latent_cases.temporal(40, centred=True)[0], np.random.default_rng(0)
+    proposal = latent.latent_gaussian(as_problem(Target(model, model.value_vars)), rng)[0]
+    with np.errstate(all="ignore"):
+        assert (proposal.fit() is not None) == is_fitted

@@ -31,6 +31,7 @@ from pymc_rdim.numerics import Array, Rng, normalise, weighted_quantile
 _log = logging.getLogger(__name__)
 
 RESTARTS, NEW_ANCHORS = 3, 3
+HESSIAN_SECONDS = 1.5
 STUCK = 2.0  # A state whose log W stays this far above the usual, whatever θ does, holds a chain.
 WITNESS_PATHS = Budget(0.3, 192, 1200)
 
@@ -50,7 +51,9 @@ def _fit(problem: Problem, split: Split, rng: Rng) -> Fit | None:
     x = finite_start(problem, rng)
     if (fitter := prepare(problem, split, x, rng)) is None:
         return None
-    conditional, cloud, frame = _centred(fitter, x, rng)
+    if (centred := _centred(fitter, x, rng)) is None:
+        return None
+    conditional, cloud, frame = centred
     if not (split.is_gaussian or _is_trusted(fitter, conditional, cloud, rng)):
         return None
     conditional, path = with_span(conditional, cloud.shared, 3 * frame, rng), POINT
@@ -67,9 +70,7 @@ def _fit(problem: Problem, split: Split, rng: Rng) -> Fit | None:
     elif len(conditional.span) == 2 and conditional.layout.floats > 30 * problem.size:
         fitter = replace(fitter, layout=diagonalised(conditional))
         conditional = fitter.conditional(cloud._replace(diagonal=np.ones(len(cloud.mean))))
-    marginal = (
-        fit_marginal(fitter.marginal(conditional), cloud.shared, rng, frame) if len(frame) else None
-    )
+    marginal = fit_marginal(fitter.marginal(conditional), cloud.shared, rng) if len(frame) else None
     if split.is_gaussian:
         return assemble(problem, fitter.density(conditional, marginal), marginal, path, rng)
     whitener = np.linalg.inv(marginal.draft.main_mode.factor if marginal else frame).T
@@ -187,14 +188,19 @@ def _anchored(
     return regional
 
 
-def _centred(fitter: Fitter, x: Array, rng: Rng) -> tuple[LatentGaussian, Cloud, Array]:
-    """Fit θ's Gaussian and climb in φ by turns; also return a root of φ's covariance there."""
+def _centred(fitter: Fitter, x: Array, rng: Rng) -> tuple[LatentGaussian, Cloud, Array] | None:
+    """Fit θ's Gaussian and climb in φ by turns; also return a root of φ's covariance there.
+
+    Returns None if φ would take far longer to fit than Hamiltonian moves take to sample.
+    """
     problem, shared = fitter.problem, fitter.split.shared
     conditional, cloud, _ = fitter.settle(fitter.tight_cloud(x))
     frame = np.diag(0.3 * np.minimum(problem.reference.scale[shared], 1))
     for _ in range(12 if len(shared) else 0):
         conditional = with_span(conditional, cloud.shared, frame, rng)
         marginal = fitter.marginal(conditional)
+        if marginal.cost * len(shared) ** 2 > HESSIAN_SECONDS * problem.effort.search:
+            return None
         start = marginal.log_density(cloud.shared[None])
         peak = climb(marginal, cloud.shared[None], start, frame)
         frame = peak.frame[0] if peak.regular[0] else frame
