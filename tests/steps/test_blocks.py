@@ -76,5 +76,6 @@ def test_gewekes_joint_distribution(is_correct, monkeypatch):
         point, _ = step.step(point)
         rates.append(np.exp(point["rate_log__"]))
         point["data"] = rng.exponential(1 / rates[-1], 2)
-    tails = np.abs(stats.gamma(2).cdf(np.array([rates[500:]])) - 0.5) > 0.4
-    assert (error_in_sigmas(tails, 0.2) < SIGMAS) == is_correct
+    levels = stats.gamma(2).cdf(np.array([rates[500:]]))
+    worst = max(error_in_sigmas(levels < level, level) for level in (0.1, 0.3, 0.5, 0.7, 0.9))
+    assert (worst < SIGMAS) == is_correct
