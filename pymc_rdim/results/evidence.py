@@ -134,7 +134,8 @@ def _bridged(stats: statistics.Statistics) -> tuple[float, float, list[str]]:
     if overlap.mean() > MIN_OVERLAP and mcse < MAX_MCSE:
         return float(estimate), float(mcse), []
     reason = "No envelope fits this posterior: local moves made the draws, but give no evidence."
-    return float(estimate), float(mcse), [reason]
+    # With so little overlap the figure can be out by hundreds of nats.
+    return np.nan, np.nan, [reason]
 
 
 def _noise_reasons(sums: Array, trials: Array, estimate: float, mcse: float) -> list[str]:

@@ -227,7 +227,9 @@ def test_a_poor_envelope_withholds_only_the_evidence():
     assert_mean(values(idata, "x").mean(axis=-1), 0)
     # Under a density that is homogeneous of degree one, its exponent follows a gamma law.
     assert_mean(-values(idata, "lp") - 300 * np.log(2), 300)
-    assert not log_marginal_likelihood(idata).reliable
+    evidence = log_marginal_likelihood(idata)
+    assert not evidence.reliable
+    assert np.isnan(evidence.estimate)
 
 
 @pytest.mark.parametrize(("seconds", "is_fitted"), [(latent.HESSIAN_SECONDS, True), (0.0, False)])
