@@ -82,21 +82,23 @@ def dispersed(problem: Problem, rng: Rng) -> Walkers:
     """Return independent starts around the initial point, as NUTS would take."""
     start, count = finite_start(problem, rng), problem.effort.hybrid_walkers.at(problem.cost)
     spread = np.minimum(problem.reference.scale, 1) * ~problem.space.is_integer
-    start, floor = _nearer(problem, start, spread) if problem.has_gradient else (start, -np.inf)
     walkers = Walkers(np.tile(start, (count, 1)), np.full(count, -np.inf))
-    for reach in (1.0, 0.3, 0.1, 0.03, 1e-3, 0.0):
-        rows = np.flatnonzero(walkers.logp <= floor)
+    for reach in (1.0, 0.3, 0.03, 1e-3, 0.0):
+        rows = np.flatnonzero(np.isneginf(walkers.logp))
         x = start + reach * spread * rng.uniform(-1, 1, (len(rows), problem.size))
         walkers.x[rows], walkers.logp[rows] = x, problem.log_density(problem.space.rounded(x))
-    return walkers
+    if not problem.has_gradient:
+        return walkers
+    # From very far below, a trajectory falls far past the mass. Each walker climbs by itself, so
+    # that separate modes still show.
+    if _climbed(problem, walkers.x[0], spread)[1] < walkers.logp[0] + 10 * FAR_BELOW * problem.size:
+        return walkers
+    x, logp = zip(*(_climbed(problem, x, spread) for x in walkers.x), strict=True)
+    return Walkers(np.array(x), np.array(logp))
 
 
-def _nearer(problem: Problem, start: Array, scale: Array) -> tuple[Array, float]:
-    """Climb out of a start so low that a trajectory would fall far past the mass.
-
-    Returns the point, and the least log density for starts around it. The climb stops short of the
-    top, which may be a funnel's neck.
-    """
+def _climbed(problem: Problem, start: Array, scale: Array) -> tuple[Array, float]:
+    """Return a point and its log density, short of the top, which may be a funnel's neck."""
     seen = []
 
     def depth(z: Array) -> tuple[float, Array]:
@@ -105,10 +107,8 @@ def _nearer(problem: Problem, start: Array, scale: Array) -> tuple[Array, float]
         return -logp, -scale * gradient
 
     scipy.optimize.minimize(depth, 0 * start, jac=True, method="L-BFGS-B", options={"maxfun": 40})
-    best, allowed = max(logp for _, logp in seen), FAR_BELOW * problem.size
-    if seen[0][1] > best - 10 * allowed:
-        return start, -np.inf
-    return next(x for x, logp in seen if logp > best - allowed), best - 2 * allowed
+    floor = max(logp for _, logp in seen) - FAR_BELOW * problem.size
+    return next(point for point in seen if point[1] >= floor)
 
 
 def warm_up(problem: Problem, walkers: Walkers, rng: Rng) -> WarmUp:
