@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy
 
+from pymc_rdim.envelopes.chart import Charted
 from pymc_rdim.envelopes.conditioned import Conditioned, FixedGaussian
 from pymc_rdim.envelopes.density import Density
 from pymc_rdim.envelopes.ellipsoid import Ellipsoid
@@ -39,6 +40,8 @@ class WarmUp:
 def with_local_moves(problem: Problem, poor: Fit | None, rng: Rng) -> Fit:
     """Tune local moves to carry the chain, and keep trials for long jumps and for the evidence."""
     problem, effort = poor.problem if poor else problem, problem.effort
+    if poor is not None and isinstance(poor.density, Charted) and poor.modes > 1:
+        return poor  # Local moves cannot pass between labellings, so the run is flagged.
     # Trials weigh separate modes as local moves cannot, but few effective ones make a poor start.
     is_modal = poor is not None and (poor.modes > 1 or problem.space.is_integer.any())
     is_near = poor is not None and poor.plan.autocorrelation_time < effort.hopeless_time

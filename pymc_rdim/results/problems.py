@@ -51,7 +51,7 @@ def fit_problems(stats: Statistics, posterior: Posterior | None = None) -> dict[
         found["modes"] = (
             "The search was still finding modes when it stopped, so some are probably missing. "
             + (f"Those found differ in {apart}. " if apart else "")
-            + "Raise effort=, narrow the priors, or remove any symmetry that repeats them."
+            + "Raise effort=, give a known mode in initvals, or narrow the priors."
         )
     return found
 
