@@ -93,7 +93,9 @@ class Effort:
     site_pairs: Budget = Budget(0.003, 24, 256)
     pilot_points: int = 32
     latent_attempts: int = 4
-    witness_paths: int = 192
+    witness_paths: Budget = Budget(0.3, 192, 1200)
+    factorisation_seconds: float = 0.015  # Past this for one Q, or this for a Hessian in φ,
+    hessian_seconds: float = 1.5  # Hamiltonian moves are quicker.
     whole_trials: Budget = Budget(0.3, 400, 3000)
 
     # The hybrid chain.

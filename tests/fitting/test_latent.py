@@ -1,5 +1,7 @@
 """Models with many coordinates, at default settings, against exact answers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -9,6 +11,7 @@ from scipy import special, stats
 from benchmarks import latent_cases
 from benchmarks.judging import smallest_ess
 from pymc_rdim import RejectionIndependenceMH, diagnose, log_marginal_likelihood
+from pymc_rdim.fitting.effort import Effort
 from pymc_rdim.fitting.families import latent
 from pymc_rdim.model.problem import as_problem
 from pymc_rdim.model.target import Target
@@ -232,10 +235,11 @@ def test_a_poor_envelope_withholds_only_the_evidence():
     assert np.isnan(evidence.estimate)
 
 
-@pytest.mark.parametrize(("seconds", "is_fitted"), [(latent.HESSIAN_SECONDS, True), (0.0, False)])
-def test_a_marginal_that_costs_too_much_is_left_to_local_moves(seconds, is_fitted, monkeypatch):
-    monkeypatch.setattr(latent, "HESSIAN_SECONDS", seconds)
+@pytest.mark.parametrize(("seconds", "is_fitted"), [(Effort().hessian_seconds, True), (0.0, False)])
+def test_a_marginal_that_costs_too_much_is_left_to_local_moves(seconds, is_fitted):
     model, rng = latent_cases.temporal(40, centred=True)[0], np.random.default_rng(0)
-    proposal = latent.latent_gaussian(as_problem(Target(model, model.value_vars)), rng)[0]
+    problem = as_problem(Target(model, model.value_vars))
+    problem = replace(problem, effort=Effort(hessian_seconds=seconds))
+    proposal = latent.latent_gaussian(problem, rng)[0]
     with np.errstate(all="ignore"):
         assert (proposal.fit() is not None) == is_fitted

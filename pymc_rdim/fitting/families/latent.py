@@ -14,7 +14,6 @@ from pymc_rdim.envelopes.latent import LatentGaussian, Regional, Split
 from pymc_rdim.envelopes.moves import POINT, Path
 from pymc_rdim.fitting.climb import climb
 from pymc_rdim.fitting.draft import Fit
-from pymc_rdim.fitting.effort import Budget
 from pymc_rdim.fitting.families.variational import Cloud, Fitter, diagonalised, prepare, with_span
 from pymc_rdim.fitting.marginal import (
     Marginal,
@@ -31,9 +30,7 @@ from pymc_rdim.numerics import Array, Rng, normalise, weighted_quantile
 _log = logging.getLogger(__name__)
 
 RESTARTS, NEW_ANCHORS = 3, 3
-HESSIAN_SECONDS = 1.5
 STUCK = 2.0  # A state whose log W stays this far above the usual, whatever θ does, holds a chain.
-WITNESS_PATHS = Budget(0.3, 192, 1200)
 
 
 def latent_gaussian(problem: Problem, rng: Rng) -> list[Proposal]:
@@ -145,7 +142,7 @@ def _witness(
         )
         stride = 2.4 / np.sqrt(len(density.shared)) * marginal.draft.main_mode.factor
     longer = Path(2 * path.steps + 8, path.step_size)
-    count = WITNESS_PATHS.at(longer.steps * step_cost(problem, density) + density.cost)
+    count = effort.witness_paths.at(longer.steps * step_cost(problem, density) + density.cost)
     x, log_h = propose(problem, wide, longer, rng, count)
     log_ratios = np.fmax(problem.log_density(x) - log_h, -1e300)
     rows = normalise(log_ratios) > 1e-2 / count
@@ -199,7 +196,7 @@ def _centred(fitter: Fitter, x: Array, rng: Rng) -> tuple[LatentGaussian, Cloud,
     for _ in range(12 if len(shared) else 0):
         conditional = with_span(conditional, cloud.shared, frame, rng)
         marginal = fitter.marginal(conditional)
-        if marginal.cost * len(shared) ** 2 > HESSIAN_SECONDS * problem.effort.search:
+        if marginal.cost * len(shared) ** 2 > problem.effort.hessian_seconds * problem.effort.search:
             return None
         start = marginal.log_density(cloud.shared[None])
         peak = climb(marginal, cloud.shared[None], start, frame)

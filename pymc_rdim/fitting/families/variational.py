@@ -29,7 +29,6 @@ _log = logging.getLogger(__name__)
 
 DIFFERENCE = 0.4  # Standard deviations in a difference; wide enough to see a kink.
 MAX_SPAN, SPAN_FLOATS = 200, 2**23
-MAX_TRIAL_SECONDS = 0.015  # Past this for one factorisation, Hamiltonian moves are quicker.
 
 Latent = LatentGaussian | Regional
 
@@ -231,7 +230,7 @@ def prepare(problem: Problem, split: Split, x: Array, rng: Rng) -> Fitter | None
         return factorisation_seconds(len(latent), layout.band, layout.bandwidth)
 
     layout = min(layouts, key=seconds, default=None)
-    if layout is None or (len(split.shared) and seconds(layout) > MAX_TRIAL_SECONDS):
+    if layout is None or (len(split.shared) and seconds(layout) > problem.effort.factorisation_seconds):
         return None
     _log.debug(
         "latent: %d shared, %d predictors in %d colours; band %d x %d of %d, in %d colours",
