@@ -238,9 +238,7 @@ def fit_frame(problem: Problem, x: Array, gradients: Array | None) -> Ellipsoid:
         root, inverse = (_power(covariances[1], exponent) for exponent in (0.5, -0.5))
         scatter = inverse @ _power(root @ scatter @ root, 0.5) @ inverse
     variances, turn = np.linalg.eigh(scatter)
-    # Every axis costs as much as a simple gradient, so among many coordinates it must matter.
-    kept = (np.abs(np.log(variances.clip(1e-12))) > np.log(2)) | (axes.shape[1] == problem.size)
-    return Ellipsoid(mean, spread, axes @ turn[:, kept], np.sqrt(variances[kept].clip(1e-12, 1e12)))
+    return Ellipsoid(mean, spread, axes @ turn, np.sqrt(variances.clip(1e-12, 1e12)))
 
 
 def _power(matrix: Array, exponent: float) -> Array:
