@@ -124,7 +124,7 @@ def posteriordb(args):
         harness.row(
             *(label, f"{run['size']:,}", f"{run['error']:.1f}", "no" if run["ok"] else "yes"),
             *(f"{run['ess']:,.0f}", f"{run['seconds']:.1f}", describe(run["evidence"])),
-            *(f"{s:,.0f}" if s else "cut off" for s in (speed, *speeds)),
+            *(f"{s:,.0f}" if s else "cut off" * bool(args.peer_cap) for s in (speed, *speeds)),
             f"{ratios[-1]:.1f}" if any(speeds) else "",
         )
     if ratios:
@@ -157,7 +157,7 @@ def volatility(size, sampler):
 
 
 if __name__ == "__main__":
-    args = harness.arguments(__doc__, sampler="cores=2", seed=1, seeds=3, cap=300, peer_cap=60)
+    args = harness.arguments(__doc__, sampler="cores=2", seed=1, seeds=3, cap=300, peer_cap=40)
     if harness.chosen(POSTERIORS, args):
         posteriordb(args)
     if harness.chosen(["linear"], args):

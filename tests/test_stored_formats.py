@@ -14,7 +14,9 @@ import pymc as pm
 import pytest
 
 from pymc_rdim import Envelope
+from pymc_rdim.envelopes.envelope import TAGS
 from tests.calls.test_checkpoint import WITNESSES, act_as_a_later_release
+from tests.calls.test_populations import population
 from tests.support import Recorder, assert_mean, drive, simulator_model, values
 
 STORED = Path(__file__).parent / "stored"
@@ -98,12 +100,17 @@ def test_checkpoint_version_2_saves_its_fit_and_draws_under_another_release(tmp_
 
 def stored_model(kind):
     """The models behind the files of version 2."""
+    if kind == "population":
+        return population()
     counts = np.arange(30) * 7 % 5 + np.arange(30) // 6
     with pm.Model() as model:
         mean = pm.Normal("mean")
         if kind == "latent":
             walk = (pm.HalfNormal("scale", 0.3) * pm.Normal("steps", shape=30)).cumsum()
             pm.Poisson("y", pm.math.exp(mean + walk), observed=counts)
+        elif kind == "labels":
+            centres = pm.Normal("centres", mean, 5, shape=3)
+            pm.NormalMixture("y", np.ones(3) / 3, centres, 0.5, observed=4 * (counts % 3) + 0.0)
         elif kind == "states":
             pm.Normal("y", mean + 3 * pm.Bernoulli("label", 0.5, shape=30), observed=counts)
         else:
@@ -111,11 +118,25 @@ def stored_model(kind):
     return model
 
 
-# The first two means are from 40,000 draws, and the last is exact.
-@pytest.mark.parametrize(("kind", "mean"), [("latent", 0.661), ("states", 2.315), ("hybrid", 3.75)])
+# The last mean is exact, and the others are from long runs.
+@pytest.mark.parametrize(
+    ("kind", "mean"),
+    [
+        ("latent", 0.661),
+        ("states", 2.315),
+        ("labels", 0.426),
+        ("population", 0.19),
+        ("hybrid", 3.75),
+    ],
+)
 def test_envelope_version_2_opens_whole_and_samples(kind, mean, tmp_path):
     path = STORED / f"envelope_v2_{kind}.npz"
     (envelope := Envelope.load(path)).save(tmp_path / "again.npz")
     np.testing.assert_equal(dict(np.load(tmp_path / "again.npz")), dict(np.load(path)))
     idata = drive(stored_model(kind), 300, envelope=envelope)
     assert_mean(values(idata, "mean"), mean)
+
+
+def test_a_stored_file_pins_every_tag():
+    headers = "".join(np.load(path)["header"].item() for path in STORED.glob("envelope_*.npz"))
+    assert set(re.findall(r'"class": "(\w+)"', headers)) == set(TAGS.values())

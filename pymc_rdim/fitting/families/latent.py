@@ -196,7 +196,10 @@ def _centred(fitter: Fitter, x: Array, rng: Rng) -> tuple[LatentGaussian, Cloud,
     for _ in range(12 if len(shared) else 0):
         conditional = with_span(conditional, cloud.shared, frame, rng)
         marginal = fitter.marginal(conditional)
-        if marginal.cost * len(shared) ** 2 > problem.effort.hessian_seconds * problem.effort.search:
+        if (
+            marginal.cost * len(shared) ** 2
+            > problem.effort.hessian_seconds * problem.effort.search
+        ):
             return None
         start = marginal.log_density(cloud.shared[None])
         peak = climb(marginal, cloud.shared[None], start, frame)

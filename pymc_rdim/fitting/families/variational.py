@@ -230,7 +230,9 @@ def prepare(problem: Problem, split: Split, x: Array, rng: Rng) -> Fitter | None
         return factorisation_seconds(len(latent), layout.band, layout.bandwidth)
 
     layout = min(layouts, key=seconds, default=None)
-    if layout is None or (len(split.shared) and seconds(layout) > problem.effort.factorisation_seconds):
+    if layout is None or (
+        len(split.shared) and seconds(layout) > problem.effort.factorisation_seconds
+    ):
         return None
     _log.debug(
         "latent: %d shared, %d predictors in %d colours; band %d x %d of %d, in %d colours",
