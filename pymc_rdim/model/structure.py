@@ -290,7 +290,9 @@ def _pieces(term: Variable) -> list[Variable]:
             return [
                 p if sign > 0 else -p for sign, part in zip(signs, parts, strict=True) for p in part
             ]
-    is_guard = isinstance(op, ps.Switch) and equals(inputs[2], -np.inf)
-    if is_guard and static_size(inputs[1]) == size and (inner := _pieces(inputs[1])) != [inputs[1]]:
-        return [*inner, pt.switch(inputs[0], 0.0, -np.inf)]
+    for kept, other in ((1, 2), (2, 1)) if isinstance(op, ps.Switch) else ():
+        is_guard = equals(inputs[other], -np.inf) and static_size(inputs[kept]) == size
+        if is_guard and (inner := _pieces(inputs[kept])) != [inputs[kept]]:
+            branches = (0.0, -np.inf) if kept == 1 else (-np.inf, 0.0)
+            return [*inner, pt.switch(inputs[0], *branches)]
     return [term]

@@ -183,7 +183,9 @@ def test_hidden_states_match_the_forward_algorithm():
     with pm.Model():
         switch, state = pm.Beta("switch", 2, 8), pm.Bernoulli("state", 0.5, shape=120)
         moves = pt.switch(pt.neq(state[1:], state[:-1]), switch, 1 - switch)
-        pm.Potential("chain", pt.log(2 * moves).sum())
+        # Guarded both ways round, as pymc-extras' DiscreteMarkovChain comes to be.
+        total = pt.switch(switch < 1, pt.log(2 * moves).sum(), -np.inf)
+        pm.Potential("chain", pt.switch(pt.isnan(total), -np.inf, total))
         pm.Normal("y", 2 * state, 0.8, observed=y)
         idata = drive()
     grid = np.arange(0.001, 0.6, 0.002)[:, None]
