@@ -17,7 +17,7 @@ import pymc_rdim
 from benchmarks import harness, latent_cases
 from benchmarks.harder_posteriors import POSTERIORS
 from benchmarks.judging import smallest_ess
-from benchmarks.posteriors import read_data
+from benchmarks.posteriors import build, labelled_draws
 
 DRAWS = 4000
 LEVELS = {"q05": 0.05, "q50": 0.5, "q95": 0.95}
@@ -41,18 +41,11 @@ def capped(seconds, function, *arguments):
         process.join()
 
 
-def build(folder, name):
-    data_name, builder = POSTERIORS[name]
-    return builder(read_data(folder, data_name))
-
-
 def worst_error(reference, idata):
     """Return the worst share of draws below a reference quantile, in standard errors."""
     errors = []
     for label, known in reference["parameters"].items():
-        variable, _, index = label.rstrip("]").partition("[")
-        draws = idata.posterior[variable].to_numpy()
-        draws = draws[(..., *map(int, filter(None, index.split(","))))]
+        draws = labelled_draws(idata, label)
         for key, level in LEVELS.items():
             below = (draws < known[key]).astype(float)
             ess = min(array_stats.ess(below, method="mean"), DRAWS) if below.std() else DRAWS
@@ -62,7 +55,7 @@ def worst_error(reference, idata):
 
 
 def ours(folder, name, sampler, seed):
-    model = build(folder, name)
+    model = build(folder, name, POSTERIORS)
     idata, ess, seconds = harness.timed(lambda: model, harness.SAMPLERS[sampler], seed)
     return {
         "size": sum(value.size for value in model.initial_point().values()),
@@ -76,7 +69,7 @@ def ours(folder, name, sampler, seed):
 
 
 def compiled(folder, name, draw):
-    model = build(folder, name)
+    model = build(folder, name, POSTERIORS)
     began = time.perf_counter()
     return model, nutpie.compile_pymc_model(model, initial_points=draw, jitter_rvs=set()), began
 

@@ -9,7 +9,6 @@ and the builder's docstring says so.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -17,13 +16,9 @@ import pytensor.tensor as pt
 from numpy.typing import NDArray
 from pytensor.tensor import TensorVariable
 
-Data = dict[str, Any]
-Array = NDArray[np.float64]
+from benchmarks.posteriors import Array, Data, _array
+
 IntArray = NDArray[np.int64]
-
-
-def _array(data: Data, key: str) -> Array:
-    return np.asarray(data[key], dtype=np.float64)
 
 
 def _ints(data: Data, key: str) -> IntArray:

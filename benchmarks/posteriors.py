@@ -234,9 +234,15 @@ def read_data(folder, name):
         return json.loads(archive.read(f"{name}.json"))
 
 
-def build(folder, name):
-    data_name, builder = POSTERIORS[name]
+def build(folder, name, among=POSTERIORS):
+    data_name, builder = among[name]
     return builder(read_data(folder, data_name))
+
+
+def labelled_draws(idata, label):
+    """Return the draws of an entry that a reference names, such as ``beta[0,1]``."""
+    variable, _, index = label.rstrip("]").partition("[")
+    return idata.posterior[variable].to_numpy()[(..., *map(int, filter(None, index.split(","))))]
 
 
 def reference_errors(folder, name, idata):
@@ -244,10 +250,7 @@ def reference_errors(folder, name, idata):
     reference = json.loads((Path(folder) / "reference.json").read_text())[name]["parameters"]
     errors = []
     for label, known in reference.items():
-        variable, _, index = label.rstrip("]").partition("[")
-        draws = idata.posterior[variable].to_numpy()[
-            (..., *map(int, filter(None, index.split(","))))
-        ]
+        draws = labelled_draws(idata, label)
         quantiles = np.abs(np.quantile(draws, [0.05, 0.95]) - [known["q05"], known["q95"]]).max()
         errors.append(
             np.abs([draws.mean() - known["mean"], draws.std() - known["sd"], quantiles])
