@@ -42,15 +42,20 @@ def capped(seconds, function, *arguments):
 
 
 def worst_error(reference, idata):
-    """Return the worst share of draws below a reference quantile, in standard errors."""
+    """Return the worst error, in standard errors: of the shares below quantiles, or of a mean."""
     errors = []
     for label, known in reference["parameters"].items():
         draws = labelled_draws(idata, label)
         for key, level in LEVELS.items():
+            if key not in known:
+                continue
             below = (draws < known[key]).astype(float)
             ess = min(array_stats.ess(below, method="mean"), DRAWS) if below.std() else DRAWS
             error = np.sqrt(level * (1 - level) * (1 / ess + 1 / known["ess"]))
             errors.append(abs(below.mean() - level) / error)
+        if not LEVELS.keys() & known.keys():
+            variance = array_stats.mcse(draws, method="mean") ** 2 + known["sd"] ** 2 / known["ess"]
+            errors.append(abs(draws.mean() - known["mean"]) / np.sqrt(variance))
     return max(errors)
 
 
