@@ -1,6 +1,6 @@
 from .comparison import compare, log_marginal_likelihood
-from .envelopes.envelope import Envelope
 from .errors import BudgetError, ImproperPosteriorError, LikelihoodError, ModelError
+from .fit.envelope import Envelope
 from .inspection import fit_envelope, plot_envelope
 from .model.black_box import black_box
 from .results.diagnostics import Diagnosis, diagnose

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pymc_rdim.fitting.paths import weigh
-from pymc_rdim.model.fitted import numerics
-from pymc_rdim.model.hints import flat_draws
+from pymc_rdim.exact.paths import weigh
 from pymc_rdim.results import statistics
 from pymc_rdim.results.evidence import Evidence, evidence_of, ranking
+from pymc_rdim.runs.fitted import numerics
+from pymc_rdim.runs.hints import flat_draws
 from pymc_rdim.sampling import origins, sample
 
 WITNESS_DRAWS = 200

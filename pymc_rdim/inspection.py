@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pymc_rdim.envelopes.envelope import Envelope
 from pymc_rdim.errors import ModelError
-from pymc_rdim.model.fitted import fit_target
-from pymc_rdim.model.hints import hints_from
+from pymc_rdim.fit.envelope import Envelope
 from pymc_rdim.model.recorded import Recorded
 from pymc_rdim.model.target import Target
 from pymc_rdim.model.variables import value_variables
 from pymc_rdim.numerics import Array
 from pymc_rdim.results.plots import plot_trials
+from pymc_rdim.runs.fitted import fit_target
+from pymc_rdim.runs.hints import hints_from
 from pymc_rdim.sampling import origins
 from pymc_rdim.steps.rejection import RejectionIndependenceMH
 

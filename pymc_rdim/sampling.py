@@ -18,17 +18,17 @@ from rich.progress import MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from pymc_rdim.calls.checkpoint import Checkpoint
 from pymc_rdim.calls.workers import WorkersFailed
-from pymc_rdim.chains.independence import Draws, burn_in
 from pymc_rdim.errors import BudgetError
-from pymc_rdim.model.fitted import Fitted, checked_log_c, fit_target, numerics
-from pymc_rdim.model.hints import hints_from
-from pymc_rdim.model.progress import Chains, fit_once
+from pymc_rdim.exact.chain import Draws, burn_in
 from pymc_rdim.model.recorded import Recorded
-from pymc_rdim.model.resume import ResumableTarget
 from pymc_rdim.model.variables import value_variables
 from pymc_rdim.results.diagnostics import diagnose
 from pymc_rdim.results.problems import is_hybrid, rejection_problems
 from pymc_rdim.results.statistics import REJECTION
+from pymc_rdim.runs.fitted import Fitted, checked_log_c, fit_target, numerics
+from pymc_rdim.runs.hints import hints_from
+from pymc_rdim.runs.resume import ResumableTarget
+from pymc_rdim.runs.stored_run import Chains, fit_once
 from pymc_rdim.steps.compat import filled_trace
 from pymc_rdim.steps.rejection import loaded, mass_of_prior, run_statistics
 

@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 from pymc_rdim import RejectionIndependenceMH, compare, log_marginal_likelihood
-from pymc_rdim.model.hints import MOST_STARTS, hints_from
 from pymc_rdim.model.target import Target
+from pymc_rdim.runs.hints import MOST_STARTS, hints_from
 from tests.results.draws import as_run
 from tests.support import SIGMAS, assert_mean, drive, normal_model, run, scale_model, values
 

@@ -109,8 +109,8 @@ def test_likely_slips_work_or_are_explained(tmp_path):
 
 
 def test_a_long_fit_writes_lines_to_the_log(monkeypatch, caplog):
-    monkeypatch.setattr("pymc_rdim.model.fitted.QUIET_SECONDS", 0)
-    monkeypatch.setattr("pymc_rdim.model.fitted.LOG_SECONDS", 0.002)
+    monkeypatch.setattr("pymc_rdim.runs.fitted.QUIET_SECONDS", 0)
+    monkeypatch.setattr("pymc_rdim.runs.fitted.LOG_SECONDS", 0.002)
     with scale_model(), caplog.at_level("INFO", "pymc.rdim"):
         fit_envelope(progressbar=False)
         assert not caplog.text

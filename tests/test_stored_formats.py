@@ -14,7 +14,7 @@ import pymc as pm
 import pytest
 
 from pymc_rdim import Envelope
-from pymc_rdim.envelopes.envelope import TAGS
+from pymc_rdim.fit.envelope import TAGS
 from tests.calls.test_checkpoint import WITNESSES, act_as_a_later_release
 from tests.calls.test_populations import population
 from tests.support import Recorder, assert_mean, drive, simulator_model, values

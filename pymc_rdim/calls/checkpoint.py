@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from pymc_rdim.calls.spot_checks import BULKY_BYTES, Call, nbytes, sketch
 from pymc_rdim.calls.tasks import Row
-from pymc_rdim.calls.witnesses import BULKY_BYTES, Call, nbytes, sketch
 
 FORMAT = "pymc_rdim checkpoint"
 VERSION = 2

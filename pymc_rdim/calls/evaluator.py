@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from pymc_rdim.calls.checkpoint import Checkpoint
+from pymc_rdim.calls.spot_checks import Call, agree, nbytes, sketch, witnesses
 from pymc_rdim.calls.tasks import CallFailed, Row, Task, run_chunk
-from pymc_rdim.calls.witnesses import Call, agree, nbytes, sketch, witnesses
 from pymc_rdim.calls.workers import Workers, WorkersFailed
 from pymc_rdim.numerics import Array
 

@@ -13,8 +13,8 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from pymc_rdim.calls.checkpoint import Checkpoint
+from pymc_rdim.calls.spot_checks import Call, agree
 from pymc_rdim.calls.tasks import Row
-from pymc_rdim.calls.witnesses import Call, agree
 
 _log = logging.getLogger("pymc.rdim")
 

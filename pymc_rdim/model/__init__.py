@@ -1,1 +1,1 @@
-"""A PyMC model as a flat posterior: terms, priors, structure, envelopes and moves."""
+"""A PyMC model as a posterior on flat vectors."""

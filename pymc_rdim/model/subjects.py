@@ -23,14 +23,14 @@ from pymc_rdim.backend.graph import (
     rebuilt,
 )
 from pymc_rdim.calls.evaluator import Evaluator
-from pymc_rdim.envelopes.emulated import Emulator
 from pymc_rdim.errors import ModelError
-from pymc_rdim.fitting.problem import Problem
+from pymc_rdim.exact.posterior import Problem
+from pymc_rdim.model.crosscheck import Witness
 from pymc_rdim.model.noise import is_only_added
-from pymc_rdim.model.problem import as_problem
+from pymc_rdim.model.posterior import as_problem
 from pymc_rdim.model.target import Evaluable, Target
-from pymc_rdim.model.witness import Witness
 from pymc_rdim.numerics import Array
+from pymc_rdim.reductions.emulator.density import Emulator
 
 MIN_SUBJECTS, MAX_ARGUMENTS, MAX_RESULTS = 3, 14, 100_000
 

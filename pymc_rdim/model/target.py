@@ -37,12 +37,12 @@ from pymc_rdim.backend.sums import added, total
 from pymc_rdim.calls.evaluator import Evaluator
 from pymc_rdim.calls.workers import CallFailed, WorkersFailed
 from pymc_rdim.compat import stored_value
-from pymc_rdim.envelopes.space import Space, describe
 from pymc_rdim.errors import BudgetError, LikelihoodError, ModelError
+from pymc_rdim.exact.space import Space, describe
+from pymc_rdim.model.crosscheck import Witness
 from pymc_rdim.model.initial import initial_point
 from pymc_rdim.model.noise import Keys, noisy_boxes, refuse_biased, refuse_step
-from pymc_rdim.model.tables import is_foreign, within_tables
-from pymc_rdim.model.witness import Witness
+from pymc_rdim.model.priors.tables import is_foreign, within_tables
 from pymc_rdim.numerics import Array
 
 _log = logging.getLogger("pymc.rdim")

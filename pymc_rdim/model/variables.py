@@ -6,7 +6,7 @@ import pymc as pm
 from pytensor.graph.basic import Variable
 
 from pymc_rdim.errors import ModelError
-from pymc_rdim.model.laws import has_point_mass, law_of
+from pymc_rdim.model.priors.laws import has_point_mass, law_of
 
 
 def value_variables(model: pm.Model, variables: Any) -> list[Variable]:

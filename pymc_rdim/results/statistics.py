@@ -19,6 +19,7 @@ REJECTION: dict[str, type] = {
     "rdim_candidate_log_weight": float,
     "rdim_log_ratio_sum": float,
     "rdim_walk_acceptance": float,
+    "rdim_walker": int,
     "rdim_path_length": int,
     "rdim_diverging": bool,
     "rdim_log_c": float,
@@ -86,8 +87,8 @@ def read_rejection(idata: Any) -> list[Statistics]:
     """Return the statistics of each rejection step, or raise if there are none or some are gone."""
     steps = read(idata, "rdim_")
     for step in steps:
-        # Runs that were stored before these were recorded had neither.
-        for name in ("rdim_path_length", "rdim_diverging"):
+        # Runs that were stored before these were recorded had none of them.
+        for name in ("rdim_path_length", "rdim_diverging", "rdim_walker"):
             step.setdefault(name, np.zeros_like(next(iter(step.values())), REJECTION[name]))
     missing = [name for name in REJECTION if not steps or name not in steps[0]]
     if missing:

@@ -9,15 +9,15 @@ import numpy as np
 import pymc as pm
 
 from pymc_rdim.errors import ModelError
-from pymc_rdim.kernels import involutive
-from pymc_rdim.model.auxiliary import Auxiliary
-from pymc_rdim.model.fitted import numerics
-from pymc_rdim.model.involution import Involution, Move
+from pymc_rdim.exact.kernels import involutive
+from pymc_rdim.involutions.auxiliary import Auxiliary
+from pymc_rdim.involutions.compiled_move import Proposal
+from pymc_rdim.involutions.involution import Involution, Move
 from pymc_rdim.model.noise import refuse_step
-from pymc_rdim.model.proposal import Proposal
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
 from pymc_rdim.results.problems import involutive_problems
+from pymc_rdim.runs.fitted import numerics
 from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
 
 BATCH = 1024

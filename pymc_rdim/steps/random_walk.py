@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 import numpy as np
 import pymc as pm
 
-from pymc_rdim.fitting.random_walk import Steps, WalkStart, find_start
-from pymc_rdim.model.involution import Move, walk_move
-from pymc_rdim.model.problem import as_problem, check_repeatable
+from pymc_rdim.fit.random_walk import Steps, WalkStart, find_start
+from pymc_rdim.involutions.involution import Move, walk_move
+from pymc_rdim.model.posterior import as_problem, check_repeatable
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
 from pymc_rdim.steps.base import Point, Stats

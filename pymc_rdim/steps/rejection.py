@@ -11,22 +11,22 @@ import pymc as pm
 from pytensor.graph.traversal import ancestors
 
 from pymc_rdim.backend.graph import calls_user_code
-from pymc_rdim.chains.block import BlockChain
-from pymc_rdim.chains.hybrid import new_chain
-from pymc_rdim.chains.independence import Draws, burn_in
-from pymc_rdim.envelopes.envelope import Envelope
-from pymc_rdim.fitting.block_adaptation import unadapted
-from pymc_rdim.fitting.given import reveals_mass
-from pymc_rdim.fitting.paths import trial_cost
-from pymc_rdim.model.constants import Gap
-from pymc_rdim.model.fitted import Fitted, checked_log_c, fit_target, numerics
-from pymc_rdim.model.hints import hints_from
+from pymc_rdim.exact.block import BlockChain
+from pymc_rdim.exact.chain import Draws, burn_in
+from pymc_rdim.exact.hybrid import new_chain
+from pymc_rdim.exact.paths import trial_cost
+from pymc_rdim.fit.block import unadapted
+from pymc_rdim.fit.envelope import Envelope
+from pymc_rdim.fit.given import reveals_mass
 from pymc_rdim.model.noise import refuse_step
-from pymc_rdim.model.prior_mass import PriorMass, prior_mass
 from pymc_rdim.model.target import Target
+from pymc_rdim.normalising.constants import Gap
+from pymc_rdim.normalising.prior_mass import PriorMass, prior_mass
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
 from pymc_rdim.results.problems import fit_problems, rejection_problems
+from pymc_rdim.runs.fitted import Fitted, checked_log_c, fit_target, numerics
+from pymc_rdim.runs.hints import hints_from
 from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
 
 _log = logging.getLogger("pymc.rdim")

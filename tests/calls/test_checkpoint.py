@@ -13,8 +13,8 @@ import pytensor.tensor as pt
 import pytest
 
 from pymc_rdim import LikelihoodError, black_box, sampling
-from pymc_rdim.chains.independence import IndependenceChain
-from pymc_rdim.model import progress
+from pymc_rdim.exact.chain import IndependenceChain
+from pymc_rdim.runs import stored_run as progress
 from tests.support import (
     Recorder,
     assert_mean,

@@ -10,11 +10,11 @@ from scipy import special, stats
 
 import pymc_rdim
 from pymc_rdim import black_box
-from pymc_rdim.chains.independence import IndependenceChain
 from pymc_rdim.errors import ModelError
-from pymc_rdim.fitting.given import with_constant
-from pymc_rdim.model.fitted import fit_target
+from pymc_rdim.exact.chain import IndependenceChain
+from pymc_rdim.fit.given import with_constant
 from pymc_rdim.model.target import Target
+from pymc_rdim.runs.fitted import fit_target
 from tests.support import ALPHA, SIGMAS, assert_mean, drive, run, values
 
 LOG_EVIDENCE = stats.norm.logpdf(1, 0, 1.25**0.5)

@@ -9,13 +9,13 @@ import pytest
 from scipy import special, stats
 
 from pymc_rdim import Envelope, black_box, log_marginal_likelihood
-from pymc_rdim.chains.independence import IndependenceChain
-from pymc_rdim.envelopes.emulated import Emulated, Emulator
-from pymc_rdim.envelopes.moves import Path
-from pymc_rdim.fitting.given import bound
-from pymc_rdim.fitting.paths import propose
-from pymc_rdim.model.fitted import fit_target
+from pymc_rdim.exact.chain import IndependenceChain
+from pymc_rdim.exact.paths import propose
+from pymc_rdim.exact.settings import Path
+from pymc_rdim.fit.given import bound
 from pymc_rdim.model.target import Target
+from pymc_rdim.reductions.emulator.density import Emulated, Emulator
+from pymc_rdim.runs.fitted import fit_target
 from tests.support import SIGMAS, assert_mean, drive, error_in_sigmas, values
 
 SUBJECTS, TIMES, SD = 25, np.array([0.5, 1.0, 2.0]), 0.3

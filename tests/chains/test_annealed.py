@@ -8,15 +8,15 @@ import pytest
 from scipy import stats
 
 from pymc_rdim import fit_envelope, log_marginal_likelihood
-from pymc_rdim.chains.hybrid import HybridChain
-from pymc_rdim.envelopes.conditioned import Conditioned, FixedGaussian
-from pymc_rdim.envelopes.ellipsoid import Ellipsoid
-from pymc_rdim.envelopes.moves import LocalMove, Path
-from pymc_rdim.envelopes.student import StudentT
-from pymc_rdim.fitting import paths
-from pymc_rdim.fitting.walkers import Walkers
-from pymc_rdim.kernels import hamiltonian, rejection
-from pymc_rdim.model.problem import as_problem
+from pymc_rdim.densities.conditioned import Conditioned, FixedGaussian
+from pymc_rdim.densities.student.density import StudentT
+from pymc_rdim.exact import paths
+from pymc_rdim.exact.frames import Ellipsoid
+from pymc_rdim.exact.hybrid import HybridChain
+from pymc_rdim.exact.kernels import hamiltonian, rejection
+from pymc_rdim.exact.moves import Walkers
+from pymc_rdim.exact.settings import LocalMove, Path
+from pymc_rdim.model.posterior import as_problem
 from pymc_rdim.model.target import Target
 from tests.support import ALPHA, SIGMAS, assert_evidence, drive, values
 

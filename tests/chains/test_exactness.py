@@ -8,9 +8,9 @@ import pytest
 from scipy import stats
 
 from pymc_rdim import RejectionIndependenceMH, fit_envelope
-from pymc_rdim.envelopes.ellipsoid import Ellipsoid
-from pymc_rdim.envelopes.moves import LocalMove
-from pymc_rdim.kernels import rejection
+from pymc_rdim.exact.frames import Ellipsoid
+from pymc_rdim.exact.kernels import rejection
+from pymc_rdim.exact.settings import LocalMove
 from tests.support import (
     ALPHA,
     SIGMAS,

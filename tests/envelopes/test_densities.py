@@ -5,16 +5,16 @@ import pymc as pm
 import pytest
 
 from pymc_rdim import Envelope, fit_envelope
-from pymc_rdim.envelopes.chart import Chart, Charted, Labels
-from pymc_rdim.envelopes.density import Mixture
-from pymc_rdim.envelopes.linear import Linear
-from pymc_rdim.envelopes.screened import Screened, Surrogate
-from pymc_rdim.envelopes.student import Independent, StudentT
-from pymc_rdim.fitting.families.screen import normalised
-from pymc_rdim.fitting.families.students import fit_student
-from pymc_rdim.fitting.families.transport import fit_oblique, fit_triangular
-from pymc_rdim.model.problem import as_problem
+from pymc_rdim.densities.mixture import Mixture
+from pymc_rdim.densities.retired import Linear
+from pymc_rdim.densities.screened.density import Screened, Surrogate
+from pymc_rdim.densities.screened.fit import normalised
+from pymc_rdim.densities.student.density import Independent, StudentT
+from pymc_rdim.densities.student.fit import fit_student
+from pymc_rdim.densities.triangular.fit import fit_oblique, fit_triangular
+from pymc_rdim.model.posterior import as_problem
 from pymc_rdim.model.target import Target
+from pymc_rdim.reductions.symmetry.chart import Chart, Charted, Labels
 from tests.support import SIGMAS, drive, scale_model, values
 
 

@@ -6,8 +6,8 @@ import pytensor.tensor as pt
 import pytest
 
 from pymc_rdim import Envelope, fit_envelope
-from pymc_rdim.envelopes.conditioned import Conditioned, FixedGaussian
-from pymc_rdim.envelopes.ellipsoid import Ellipsoid
+from pymc_rdim.densities.conditioned import Conditioned, FixedGaussian
+from pymc_rdim.exact.frames import Ellipsoid
 from tests.envelopes.test_densities import mismatch_in_sigmas
 from tests.support import SIGMAS, drive, values
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from pymc_rdim.envelopes.precision import Factors, differences
-from pymc_rdim.fitting.sparsity import coloured, find_pattern, lay_out
+from pymc_rdim.reductions.latent.precision import Factors, differences
+from pymc_rdim.reductions.latent.sparsity import coloured, find_pattern, lay_out
 
 
 def random_precision(rng, size):

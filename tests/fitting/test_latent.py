@@ -11,10 +11,10 @@ from scipy import special, stats
 from benchmarks import latent_cases
 from benchmarks.judging import smallest_ess
 from pymc_rdim import RejectionIndependenceMH, diagnose, log_marginal_likelihood
-from pymc_rdim.fitting.effort import Effort
-from pymc_rdim.fitting.families import latent
-from pymc_rdim.model.problem import as_problem
+from pymc_rdim.fit.budgets import Effort
+from pymc_rdim.model.posterior import as_problem
 from pymc_rdim.model.target import Target
+from pymc_rdim.reductions.latent import reduction as latent
 from tests.support import assert_evidence, assert_mean, drive, run, values
 
 slow = pytest.mark.pymc6_only

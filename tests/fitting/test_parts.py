@@ -5,12 +5,12 @@ import pymc as pm
 import pytest
 from scipy import stats
 
-from pymc_rdim.envelopes.student import StudentT
-from pymc_rdim.fitting.constant import choose_constant
-from pymc_rdim.fitting.pool import Pool
-from pymc_rdim.fitting.stacking import stack
-from pymc_rdim.fitting.witness import witness
-from pymc_rdim.model.problem import as_problem
+from pymc_rdim.densities.student.density import StudentT
+from pymc_rdim.fit.audit import witness
+from pymc_rdim.fit.forecast import choose_constant
+from pymc_rdim.fit.pool import Pool
+from pymc_rdim.fit.stacking import stack
+from pymc_rdim.model.posterior import as_problem
 from pymc_rdim.model.target import Target
 from tests.support import SIGMAS
 

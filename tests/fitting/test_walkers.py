@@ -7,12 +7,12 @@ import pymc as pm
 import pytest
 from scipy import stats
 
-from pymc_rdim.envelopes.ellipsoid import Ellipsoid
-from pymc_rdim.envelopes.moves import LocalMove
-from pymc_rdim.fitting import walkers as moves
-from pymc_rdim.fitting.hybrid import dispersed, fit_frame
-from pymc_rdim.kernels import hamiltonian
-from pymc_rdim.model.problem import as_problem
+from pymc_rdim.exact import moves
+from pymc_rdim.exact.frames import Ellipsoid
+from pymc_rdim.exact.kernels import hamiltonian
+from pymc_rdim.exact.settings import LocalMove
+from pymc_rdim.fit.hybrid import dispersed, fit_frame
+from pymc_rdim.model.posterior import as_problem
 from pymc_rdim.model.target import Target
 from tests.support import ALPHA
 

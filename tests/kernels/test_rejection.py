@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pymc_rdim.kernels import rejection
+from pymc_rdim.exact.kernels import rejection
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from pytensor.ifelse import ifelse
 from scipy import stats
 
 import pymc_rdim
-from pymc_rdim.model.reference import reference_density
+from pymc_rdim.model.priors.rough_prior import reference_density
 from pymc_rdim.model.target import Target
 
 TABLE = np.log([0.3, 0.7])

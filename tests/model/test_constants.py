@@ -10,12 +10,12 @@ from pymc.distributions import transforms
 from scipy import sparse, stats
 
 from pymc_rdim.errors import ModelError
-from pymc_rdim.model.constants import Gap
 from pymc_rdim.model.initial import initial_point
-from pymc_rdim.model.laws import fixed_value
-from pymc_rdim.model.prior_mass import known_constant
+from pymc_rdim.model.priors.laws import fixed_value
 from pymc_rdim.model.target import Target
 from pymc_rdim.model.variables import value_variables
+from pymc_rdim.normalising.constants import Gap
+from pymc_rdim.normalising.prior_mass import known_constant
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

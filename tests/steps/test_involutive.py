@@ -11,8 +11,8 @@ from pymc_rdim import InvolutiveMH, InvolutiveRandomWalk, ModelError, black_box,
 from pymc_rdim.backend.graph import prepare
 from pymc_rdim.backend.program import Program
 from pymc_rdim.calls.evaluator import Evaluator
-from pymc_rdim.kernels import involutive
-from pymc_rdim.model.jacobian import log_jacobian
+from pymc_rdim.exact.kernels import involutive
+from pymc_rdim.involutions.jacobian import log_jacobian
 from tests.support import (
     ALPHA,
     Recorder,

@@ -1,1 +1,0 @@
-"""Markov chains on flat vectors: kernels fed with trials. Nothing here knows PyMC."""

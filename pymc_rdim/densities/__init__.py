@@ -1,0 +1,1 @@
+"""Frozen densities, each beside its fitter."""

@@ -1,0 +1,1 @@
+"""A density whose draws are thinned by a surrogate of a costly posterior."""

@@ -1,0 +1,1 @@
+"""Student-t densities, and mixtures of them."""

@@ -1,0 +1,94 @@
+"""A triangular transport: each coordinate's location and scale depend on those before it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_rdim.densities.features import ONE, Atoms, Regression
+from pymc_rdim.densities.shapes import Shapes
+from pymc_rdim.densities.triangular.table import Table
+from pymc_rdim.numerics import Array, Rng
+
+MAX_LOG_SCALE = 25.0
+
+
+@dataclass(frozen=True, eq=False)
+class Triangular:
+    """The density of y = (x[order] − centre) / scale, built one coordinate at a time.
+
+    If ``blend`` is given, the first coordinate first has ``x[order][1:] @ blend`` added to it, so
+    that a direction that is no coordinate can drive the rest.
+
+    The leading coordinates may be integers drawn from ``table``. Each later one is
+    ``location(earlier) + exp(log_scale(earlier)) · r``, with r from its row of ``shapes``.
+    """
+
+    order: Array
+    centre: Array
+    scale: Array
+    table: Table | None
+    locations: tuple[Regression, ...]
+    log_scales: tuple[Regression, ...]
+    shapes: Shapes
+    blend: Array | None = None
+
+    @property
+    def cost(self) -> float:
+        """A rough count of seconds to evaluate one point."""
+        features = sum(len(part.pairs) for part in self.locations + self.log_scales)
+        return 1e-9 * (80 * len(self.order) + 4 * features)
+
+    @property
+    def _tabulated(self) -> int:
+        return len(self.order) - len(self.locations)
+
+    def widened(self, scale: float) -> "Triangular":
+        """Return a copy with every residual's scale multiplied."""
+        log_scales = tuple(
+            Regression(
+                part.pairs, part.coefficients + np.log(scale) * (part.pairs == ONE).all(axis=1)
+            )
+            for part in self.log_scales
+        )
+        return replace(self, log_scales=log_scales)
+
+    def _log_scale(self, index: int, atoms: Atoms) -> Array:
+        return self.log_scales[index](atoms).clip(-MAX_LOG_SCALE, MAX_LOG_SCALE)
+
+    def sample(self, rng: Rng, size: int) -> Array:
+        """Return independent draws, one in each row."""
+        first = self._tabulated
+        y = np.empty((len(self.order), size))
+        if self.table is not None:
+            y[:first] = (
+                (self.table.sample(rng, size) - self.centre[:first]) / self.scale[:first]
+            ).T
+        atoms = Atoms(y)
+        with np.errstate(all="ignore"):
+            for i, residual in enumerate(self.shapes.sample(rng, size)):
+                location = self.locations[i](atoms)
+                y[first + i] = location + np.exp(self._log_scale(i, atoms)) * residual
+            x = self.centre + self.scale * y.T
+        x[:, :first] = np.rint(x[:, :first]) + rng.uniform(-0.5, 0.5, (size, first))
+        if self.blend is not None:
+            x[:, 0] -= x[:, 1:] @ self.blend
+        return x[:, np.argsort(self.order)]
+
+    def log_density(self, x: Array) -> Array:
+        """Return the log density of each row."""
+        first, x = self._tabulated, x[:, self.order]
+        x[:, :first] = np.rint(x[:, :first])
+        if self.blend is not None:
+            x[:, 0] += x[:, 1:] @ self.blend
+        total = np.full(len(x), -np.log(self.scale[first:]).sum())
+        with np.errstate(all="ignore"):
+            if self.table is not None:
+                total += self.table.log_mass(np.nan_to_num(x[:, :first]))
+            y = np.ascontiguousarray(((x - self.centre) / self.scale).T)
+            atoms, residuals = Atoms(y), np.empty((len(self.locations), len(x)))
+            for i, location in enumerate(self.locations):
+                log_scale = self._log_scale(i, atoms)
+                residuals[i] = (y[first + i] - location(atoms)) * np.exp(-log_scale)
+                total -= log_scale
+            total += self.shapes.log_density(residuals).sum(axis=0)
+        return np.where(np.isnan(total), -np.inf, total)

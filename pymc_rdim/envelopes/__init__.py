@@ -1,1 +1,0 @@
-"""Normalised densities that serve as envelopes. Nothing here knows PyMC."""

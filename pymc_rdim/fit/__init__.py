@@ -1,0 +1,1 @@
+"""From a posterior to an envelope and its constant. Nothing here knows PyMC."""

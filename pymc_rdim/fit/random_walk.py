@@ -1,0 +1,138 @@
+"""Where a random walk starts, and how its steps adapt while tuning."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_rdim.densities.mixture import Mixture
+from pymc_rdim.densities.student.fit import refit_modes, responsibilities, students_of
+from pymc_rdim.exact.posterior import Problem
+from pymc_rdim.fit.first_round import explore, first_round
+from pymc_rdim.fit.learn import refit
+from pymc_rdim.numerics import Array, Rng, flattened, resample
+
+JUMP_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class WalkStart:
+    """What is known of the posterior before the walk begins.
+
+    Attributes
+    ----------
+    factor : array
+        A square root of the covariance within a mode.
+    worth : float
+        How many independent draws that covariance is worth.
+    modes : Mixture or None
+        One Student-t for each mode.
+    x, logp : array
+        Typical points, with their log densities.
+    """
+
+    factor: Array
+    worth: float
+    modes: Mixture | None
+    x: Array
+    logp: Array
+    angle_centre: Array | float = 0.0
+
+    @property
+    def means(self) -> Array:
+        """The centres of the modes."""
+        return np.array([part.mean for part in students_of(self.modes)] if self.modes else [])
+
+    def within_mode(self, x: Array) -> Array:
+        """Return each point's offset from its mode's centre, where there are several."""
+        if self.modes is None or len(self.modes.components) == 1:
+            return x
+        return x - self.means[responsibilities(self.modes, x).argmax(axis=0)]
+
+
+def find_start(problem: Problem, rng: Rng) -> WalkStart:
+    """Use the first stage of the envelope's fit: the modes, and trials around them."""
+    nothing = np.empty((0, problem.size)), np.empty(0)
+    if problem.size > problem.effort.joint_size:
+        return WalkStart(np.diag(0.1 * problem.reference.scale), 0.0, None, *nothing)
+    start = explore(problem, rng)
+    problem, pool, draft = start.problem, start.pool, start.draft
+    for turn in range(3):
+        if pool.size > 40 * problem.size or (problem.is_costly and pool.size > 10 * problem.size):
+            break
+        draft = refit(problem, draft, pool, turn, shaping=None, is_hard=False)
+        pool.add(draft.density, first_round(problem, draft))
+    weights, _ = flattened(pool.log_weights, min(4 * problem.size, len(pool.x) / 2))
+    modes = refit_modes(draft.modes, pool.x, weights)
+    modes = Mixture.of((w, mode) for w, mode in modes.parts() if w > 1e-3)
+    rows = rng.permutation(resample(weights, 64, rng))
+    centre = problem.angle_centre
+    return WalkStart(
+        students_of(modes)[int(modes.weights.argmax())].factor,
+        pool.size,
+        modes,
+        pool.x[rows],
+        pool.logp[rows],
+        0.0 if centre is None else centre,
+    )
+
+
+class Steps:
+    """Symmetric increments σz for a random walk, adapted a batch at a time.
+
+    Attributes
+    ----------
+    scaling : float
+        The multiplier of ``factor`` that makes σ.
+    """
+
+    def __init__(self, start: WalkStart, is_integer: Array, scaling: float | None) -> None:
+        self._start, self._is_integer, self._size = start, is_integer, len(is_integer)
+        self.factor, self.scaling = start.factor, scaling or 2.38 / np.sqrt(self._size)
+        self._history: list[Array] = []
+        self._batches = 0
+
+    def draw(self, rng: Rng, count: int) -> Array:
+        """Return increments in rows."""
+        z = self.scaling * rng.standard_normal((count, self._size)) @ self.factor.T
+        means = self._start.means
+        if len(means) > 1:
+            # The difference between two modes is as likely as its negative.
+            first, shift = rng.integers(len(means), size=count), rng.integers(1, len(means), count)
+            jumps = means[first] - means[(first + shift) % len(means)] + 0.2 * z
+            z = np.where(rng.random((count, 1)) < JUMP_SHARE, jumps, z)
+        if self._is_integer.any():
+            # Rounding at random keeps a small step from vanishing, and treats both signs alike.
+            whole = np.sign(z) * np.floor(np.abs(z) + rng.random(z.shape))
+            nudged = rng.random(z.shape) < 0.1 / self._size
+            z = np.where(self._is_integer, np.where(nudged, np.sign(z), whole), z)
+        return z
+
+    def adapt(self, states: Array, acceptance: float) -> None:
+        """Learn from a batch of tuning draws and their mean acceptance probability."""
+        self._batches += 1
+        wanted = 0.234 + 0.207 / self._size
+        # A start that is known to be good needs only gentle corrections.
+        head_start = 10 if self._start.worth > 10 * self._size and self._batches > 2 else 0
+        gain = 3 / (self._batches + head_start) ** 0.6 if acceptance > 0.02 else 3.0
+        self.scaling = float(
+            np.clip(self.scaling * np.exp(gain * (acceptance - wanted)), 1e-12, 1e6)
+        )
+        self._history.append(self._start.within_mode(states))
+        if self._batches >= 8 and self._batches & (self._batches - 1) == 0:
+            self._update_factor(np.concatenate(self._history[self._batches // 4 :]))
+
+    def _update_factor(self, states: Array) -> None:
+        start, size = self._start, self._size
+        worth = np.any(np.diff(states, axis=0) != 0, axis=1).sum() / size
+        if worth * size < 20:
+            return
+        z = np.linalg.solve(start.factor, (states - states.mean(axis=0)).T)
+        scatter = z @ z.T / len(states)
+        # Where the draws contradict the start beyond their noise, the start no longer counts.
+        spreads = np.diag(scatter)
+        is_consistent = np.abs(np.log(spreads + 1e-300)).max() < 6 / np.sqrt(worth)
+        prior = np.eye(size) if is_consistent else np.diag(spreads + 1e-6 * spreads.mean())
+        share = worth / (worth + size + start.worth * is_consistent)
+        factor = start.factor @ np.linalg.cholesky(share * scatter + (1 - share) * prior)
+        growth = np.exp((np.linalg.slogdet(factor)[1] - np.linalg.slogdet(self.factor)[1]) / size)
+        self.factor, self.scaling = factor, self.scaling / growth

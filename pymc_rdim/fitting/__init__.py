@@ -1,1 +1,0 @@
-"""From a log density to an envelope and its constant. Nothing here knows PyMC."""

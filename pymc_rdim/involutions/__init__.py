@@ -1,0 +1,1 @@
+"""The user's involutive moves, and their Jacobians."""

@@ -1,0 +1,94 @@
+"""A move and the log density at its proposal, compiled together."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import ancestors
+
+from pymc_rdim.backend.graph import Simplifier
+from pymc_rdim.backend.sums import added, total
+from pymc_rdim.exact.space import Space
+from pymc_rdim.involutions.involution import Move
+from pymc_rdim.model.target import Target
+from pymc_rdim.numerics import Array
+
+
+def _unpacked(
+    flat: Variable, space: Space, symbols: Sequence[Variable]
+) -> dict[Variable, Variable]:
+    parts = zip(symbols, space.slices, space.shapes, strict=True)
+    return {
+        symbol: (flat[where].reshape(shape) if shape else flat[where.start]).astype(symbol.dtype)
+        for symbol, where, shape in parts
+    }
+
+
+class Proposal:
+    """Maps flat x and z to one array: x', log π(x'), the log correction, and whether T reverses.
+
+    Attributes
+    ----------
+    others : list of Variable
+        The value variables outside the step whose values the call also takes.
+    """
+
+    def __init__(self, target: Target, move: Move) -> None:
+        self._target, size = target, target.space.size
+        state = [target.symbols[variable] for variable in target.variables]
+        # Only the target knows what to make of a prior that raises, or of a graph that failed.
+        self._defers = bool(target.fault or (target.foreign and target.space.is_integer.any()))
+        stages = [] if self._defers else [total(t, tiled=False) for t in target.staged_terms()]
+        # The user's code, and anything that an integer indexes, must not run where the prior is
+        # zero.
+        is_guarded = target.is_opaque or target.space.is_integer.any()
+        first, later = (
+            (stages[:-1][:1], stages[:-1][1:] + stages[-1:]) if is_guarded else (stages, [])
+        )
+        moved = Simplifier(dict(zip(state, move.new_state, strict=True)))(first)
+        summary = [added(moved), move.log_correction, move.reverses]
+        packed = pt.concatenate(
+            [value.ravel().astype("float64") for value in (*move.new_state, *summary)]
+        )
+        used = set(ancestors([packed, *later, *(target.terms.values() if self._defers else ())]))
+        outside = (v for v in target.model.value_vars if v not in target.variables)
+        self.others = [v for v in outside if target.symbols[v] in used]
+        x, z = (
+            pt.tensor(dtype="float64", shape=(size,)),
+            pt.tensor(dtype="float64", shape=(move.z_space.size,)),
+        )
+        flat = Simplifier(_unpacked(x, target.space, state) | _unpacked(z, move.z_space, move.z))
+        self._propose = self._compiled([x, z], flat([packed])[0])
+        self._later = [self._compiled([x], graph) for graph in flat(later)]
+
+    def _compiled(self, inputs: list[Variable], output: Variable) -> Any:
+        options = (self._target.compile_kwargs or {}) | {
+            "on_unused_input": "ignore",
+            "trust_input": True,
+        }
+        return pytensor.function(
+            [*inputs, *(self._target.symbols[v] for v in self.others)], output, **options
+        )
+
+    def __call__(self, x: Array, z: Array, others: Sequence[Array]) -> Array:
+        """Propose, with one evaluation of the likelihood at most."""
+        new = x
+        try:
+            result = self._propose(x, z, *others)
+            for stage in self._later:
+                new = result[:-3]
+                if result[-1] and result[-3] > -np.inf and result[-2] > -np.inf:
+                    result = np.array(result)
+                    result[-3] += stage(new, *others)
+        except np.linalg.LinAlgError:
+            return np.r_[x, np.nan, 0.0, 1.0]
+        except Exception as error:
+            raise self._target.failure(error, self._target.space.split(new[None]), 0) from error
+        if self._defers and result[-1] and result[-2] > -np.inf:
+            result = np.array(result)
+            with np.errstate(all="ignore"):
+                result[-3] = self._target.log_density(result[None, :-3])[0]
+        return result

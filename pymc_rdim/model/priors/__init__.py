@@ -1,0 +1,1 @@
+"""What a variable's prior is, and where it puts its mass."""

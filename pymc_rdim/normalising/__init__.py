@@ -1,0 +1,1 @@
+"""The integrals of the priors, which the evidence is divided by."""

@@ -1,0 +1,1 @@
+"""A population's calls to the user's code, replaced by polynomials."""

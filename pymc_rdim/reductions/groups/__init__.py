@@ -1,0 +1,1 @@
+"""Independent groups, integrated out one by one."""

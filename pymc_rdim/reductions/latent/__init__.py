@@ -1,0 +1,1 @@
+"""A nearly Gaussian latent field, integrated out as a whole."""

@@ -1,0 +1,275 @@
+"""N(θ; m(φ), Q(φ)⁻¹): the exact conditional of a model whose non-Gaussian terms are made quadratic.
+
+Those terms see θ only through *predictors* u, which are linear in θ given φ. Each is replaced by a
+quadratic in u that is the same for all φ, as in Durbin and Koopman (1997). Everything else is the
+model's own, so Q follows φ exactly into a funnel's neck, centred or not.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Protocol
+
+import numpy as np
+import scipy
+
+from pymc_rdim.densities.conditioned import BLOCK_FLOATS, Gaussian
+from pymc_rdim.numerics import Array
+from pymc_rdim.reductions.latent.precision import Factors, Layout, factorisation_seconds
+
+# Slopes are linear in θ, so a long step is as exact as a short one, and rounds less.
+STEP = 32.0
+SPAN_TOLERANCE = 1e-6
+
+
+class Split(Protocol):
+    """A model seen as parameters φ and a latent vector θ. Each method takes rows of them.
+
+    Attributes
+    ----------
+    shared, latent : array of int
+        Their coordinates in the flat vector.
+    is_gaussian : bool
+        Whether the model is exactly Gaussian in θ given φ.
+    """
+
+    shared: Array
+    latent: Array
+    is_gaussian: bool
+
+    @property
+    def previous(self) -> Array:
+        """For each entry of θ, the one before it in a running sum that the graph shows, or −1."""
+
+    @property
+    def blocks(self) -> Array | None:
+        """For each entry of u, the number of its tensor; None unless `scores` depends on φ."""
+
+    def predictors(self, shared: Array, latent: Array) -> Array:
+        """Return u. It has no columns if the model is Gaussian given φ."""
+
+    def scores(self, shared: Array, predictors: Array) -> Array:
+        """Return the gradient in u of the terms that are not Gaussian."""
+
+    def slopes(self, shared: Array, latent: Array, scores: Callable[[Array], Array]) -> Array:
+        """Return the gradient in θ of the log density, with this function in place of `scores`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sites:
+    """A quadratic in u, by its gradient ``score`` at ``anchor`` and minus its Hessian.
+
+    Attributes
+    ----------
+    reach, ends, blocks : array, optional
+        Where the terms involve φ as well, the quadratic follows their gradient at anchor ± reach,
+        which was ``ends`` when it was fitted. Its curvature changes by one factor in each block of
+        u, which keeps the Q(φ) in a small span.
+    """
+
+    anchor: Array
+    score: Array
+    curvature: "scipy.sparse.csr_array"
+    reach: Array | None = None
+    ends: Array | None = None
+    blocks: Array | None = None
+
+    def at(self, model: Split, shared: Array) -> tuple[Array, Array]:
+        """Return the score for each row of φ, and the root of its curvature's factor."""
+        if self.reach is None or self.ends is None or self.blocks is None:
+            return np.broadcast_to(self.score, (len(shared), len(self.score))), np.ones(
+                (len(shared), 1)
+            )
+        below, above = (
+            model.scores(shared, np.tile(self.anchor + side * self.reach, (len(shared), 1)))
+            for side in (-1, 1)
+        )
+        starts = np.flatnonzero(np.diff(self.blocks, prepend=-1))
+        new, old = (
+            np.add.reduceat(self.reach * drop, starts, axis=-1)
+            for drop in (below - above, self.ends[0] - self.ends[1])
+        )
+        factor = np.where((old > 0) & (new > 0), new / old, 1.0)
+        score = self.score + (below + above - self.ends.sum(axis=0)) / 2
+        return score, np.sqrt(factor)[:, self.blocks]
+
+    def gradient(self, score: Array, root: Array | float, predictors: Array) -> Array:
+        """Return the gradient at each row of u, given `at` for its φ."""
+        return score - root * (self.curvature @ (root * (predictors - self.anchor)).T).T
+
+
+@dataclass(frozen=True, eq=False)
+class LatentGaussian(Gaussian):
+    """The conditional, in units of ``scale`` around ``centre``.
+
+    Attributes
+    ----------
+    typical_entries, typical_slope : array
+        Q and the slope at a typical φ. They serve wherever Q(φ) is not positive definite.
+    ridge : array
+        Added to the entries.
+    span : array of shape (matrix, entry)
+        Most models' Q(φ) is a weighted sum of a few matrices. Its products with the ``probes`` then
+        give the weights, in place of one product for each colour.
+    slope_cost : float
+        A rough count of seconds for one product.
+    """
+
+    layout: Layout
+    sites: Sites
+    centre: Array
+    scale: Array
+    typical_entries: Array
+    typical_slope: Array
+    ridge: Array
+    span: Array
+    probes: Array
+    slope_cost: float
+    model: Split | None = field(default=None, metadata={"stored": False})
+
+    @property
+    def cost(self) -> float:
+        """A rough count of seconds for one row."""
+        layout, solving = self.layout, 2e-9 * self.layout.floats + 3e-8 * len(self.scale)
+        if self.model is not None and not len(self.model.shared):
+            return solving / 8
+        products = (
+            1
+            + (self.sites.reach is not None)
+            + len(self.probes if len(self.span) else layout.sparsity.seeds)
+        )
+        factorising = factorisation_seconds(len(self.scale), layout.band, layout.bandwidth)
+        return products * self.slope_cost + 1e-10 * self.span.size + factorising + solving
+
+    @property
+    def floats(self) -> int:
+        """The memory that one row takes."""
+        is_fixed = self.model is not None and not len(self.model.shared)
+        return (
+            4 * len(self.scale)
+            + 2 * len(self.sites.anchor)
+            + (0 if is_fixed else self.layout.floats)
+        )
+
+    def _products(self, shared: Array, vectors: Array) -> tuple[Array, Array]:
+        """Return the slope at the centre, and Q times each vector, for each row of φ."""
+        assert self.model is not None
+        layout, count = self.layout, len(vectors) + 1
+        steps = layout.offsets(STEP * self.scale * vectors)
+        points = self.centre + np.vstack([np.zeros_like(self.centre), steps])
+        rows, slopes = np.arange(len(shared) * count), []
+        score, root = self.sites.at(self.model, shared)
+        step = max(1, BLOCK_FLOATS // 4 // (len(self.scale) + len(self.sites.anchor)))
+        for part in np.split(rows, rows[step::step]):
+            of = part // count
+            scores = partial(self.sites.gradient, score[of], root[of])
+            found = self.model.slopes(shared[of], points[part % count], scores)
+            slopes.append(layout.pulled(found) * self.scale)
+        stacked = np.concatenate(slopes).reshape(len(shared), count, -1)
+        return stacked[:, 0], (stacked[:, :1] - stacked[:, 1:]) / STEP
+
+    def measured(self, shared: Array) -> tuple[Array, Array]:
+        """Return Q's entries and the slope for rows of φ, by one product for each colour."""
+        sparsity = self.layout.sparsity
+        slopes, products = self._products(shared, sparsity.seeds)
+        return sparsity.read(products), slopes
+
+    @cached_property
+    def responses(self) -> Array:
+        """What each matrix of the span gives for the probes."""
+        matrices = map(self.layout.sparsity.matrix, self.span)
+        return np.array([(self.probes @ matrix).ravel() for matrix in matrices])
+
+    @cached_property
+    def _solver(self) -> Array:
+        return np.linalg.pinv(self.responses, 1e-12)
+
+    def precisions(self, shared: Array) -> tuple[Array, Array]:
+        """Return Q's entries and the slope for rows of φ."""
+        if not len(self.span):
+            return self.measured(shared)
+        slopes, products = self._products(shared, self.probes)
+        products = products.reshape(len(shared), -1)
+        weights = products @ self._solver
+        error = np.linalg.norm(weights @ self.responses - products, axis=1)
+        entries = weights @ self.span
+        outside = error > SPAN_TOLERANCE * np.linalg.norm(products, axis=1)
+        if outside.any():
+            entries[outside] = self.measured(shared[outside])[0]
+        return entries, slopes
+
+    def _factors(self, entries: Array, slopes: Array) -> Factors:
+        return Factors(self.layout, self.centre, self.scale, entries + self.ridge, slopes)
+
+    @cached_property
+    def typical(self) -> Factors:
+        """The frame at a typical φ."""
+        return self._factors(self.typical_entries[None], self.typical_slope[None])
+
+    def frames(self, shared: Array) -> Factors:
+        """Return the frames for rows of φ."""
+        return self.factorised(*self.precisions(shared)) if shared.shape[1] else self.typical
+
+    def factorised(self, entries: Array, slopes: Array) -> Factors:
+        """Return the frames for these precisions, or the typical one where that fails."""
+        factors = self._factors(entries, slopes)
+        if factors.failed.any():
+            entries[factors.failed], slopes[factors.failed] = (
+                self.typical_entries,
+                self.typical_slope,
+            )
+            return self._factors(entries, slopes)
+        return factors
+
+
+@dataclass(frozen=True, eq=False)
+class Regional(Gaussian):
+    """Conditionals in the same units, each of which serves the φ that are nearest to its anchor."""
+
+    anchors: Array
+    whitener: Array
+    parts: tuple[LatentGaussian, ...]
+
+    @property
+    def cost(self) -> float:
+        """A rough count of seconds for one row."""
+        return self.parts[0].cost
+
+    @property
+    def floats(self) -> int:
+        """The memory that one row takes."""
+        return self.parts[0].floats
+
+    @property
+    def scale(self) -> Array:
+        """The units."""
+        return self.parts[0].scale
+
+    @property
+    def model(self) -> Split | None:
+        """The model, once it is given."""
+        return self.parts[0].model
+
+    def distances(self, shared: Array) -> Array:
+        """Return the distance of each row of φ from each anchor, in standard deviations."""
+        return np.linalg.norm((shared[:, None] - self.anchors) @ self.whitener, axis=2)
+
+    def rebased(self, other: LatentGaussian) -> LatentGaussian:
+        """Return a conditional with another's quadratics, in these units."""
+        return replace(self.parts[0], sites=other.sites, span=np.empty((0, 0)))
+
+    def joined_by(self, anchor: Array, part: LatentGaussian) -> "Regional":
+        """Return these conditionals and one more."""
+        return Regional(np.vstack([self.anchors, anchor]), self.whitener, (*self.parts, part))
+
+    def frames(self, shared: Array) -> Factors:
+        """Return the frames for rows of φ."""
+        first = self.parts[0]
+        if len(self.parts) == 1:
+            return first.frames(shared)
+        labels = np.nan_to_num(self.distances(shared)).argmin(axis=1)
+        entries, slopes = (np.empty((len(shared), len(v))) for v in (first.ridge, first.scale))
+        for label in np.unique(labels):
+            rows = labels == label
+            entries[rows], slopes[rows] = self.parts[label].precisions(shared[rows])
+        return first.factorised(entries, slopes)

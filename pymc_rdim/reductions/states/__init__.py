@@ -1,0 +1,1 @@
+"""Discrete states, summed out."""

@@ -1,0 +1,1 @@
+"""Exchangeable labels and phases, fitted in one labelling and one turn."""
