@@ -42,7 +42,8 @@ from pymc_rdim.exact.space import Space, describe
 from pymc_rdim.model.crosscheck import Witness
 from pymc_rdim.model.initial import initial_point
 from pymc_rdim.model.noise import Keys, noisy_boxes, refuse_biased, refuse_step
-from pymc_rdim.model.priors.tables import is_foreign, within_tables
+from pymc_rdim.model.priors.kinds import is_foreign
+from pymc_rdim.model.priors.tables import within_tables
 from pymc_rdim.numerics import Array
 
 _log = logging.getLogger("pymc.rdim")

@@ -6,6 +6,7 @@ import pymc as pm
 from pytensor.graph.basic import Variable
 
 from pymc_rdim.errors import ModelError
+from pymc_rdim.model.priors.kinds import is_bart
 from pymc_rdim.model.priors.laws import has_point_mass, law_of
 
 
@@ -21,11 +22,24 @@ def value_variables(model: pm.Model, variables: Any) -> list[Variable]:
                 f"{variable!r} is not a free variable of the model. Pass the variables themselves, "
                 f"from among {[rv.name for rv in model.free_RVs]}."
             )
+        _refuse_bart(model, model.values_to_rvs[value])
         _refuse_point_mass(model, model.values_to_rvs[value])
         chosen.append(value)
     if not chosen:
         raise ModelError("There is nothing to sample: give the model a free variable.")
     return [value for value in model.value_vars if value in chosen]
+
+
+def _refuse_bart(model: pm.Model, rv: Variable) -> None:
+    if not is_bart(rv):
+        return
+    others = ", ".join(other.name for other in model.free_RVs if not is_bart(other))
+    remedy = f"give this step only the other variables, as in vars=[{others}]"
+    raise ModelError(
+        f"{rv.name!r} is a BART variable. Its logp is zero, as only pymc-bart's PGBART step knows "
+        "the prior of its trees, so any other step would sample it under a flat prior. Leave it "
+        f"to PGBART: use pm.sample, and {remedy if others else 'pass no step'}."
+    )
 
 
 def _refuse_point_mass(model: pm.Model, rv: Variable) -> None:

@@ -1,39 +1,42 @@
 """The integral of each distribution's density as PyMC writes it, where that is known.
 
 A distribution counts as normalised only if it is listed here, and each that is has a test.
+Where PyMC's constant has been wrong, its logp is compared with the exact one when it is needed, so
+that nothing here depends on PyMC's version.
 """
 
+from collections.abc import Callable
 from enum import IntEnum
+from functools import partial
 from math import lgamma
 
 import numpy as np
 import pymc as pm
-from pytensor.graph.basic import Variable, equal_computations
-from scipy import sparse
+from pytensor.graph.basic import Variable
+from scipy import sparse, stats
 from scipy.sparse.csgraph import connected_components, laplacian
 from scipy.sparse.linalg import splu
 
 from pymc_rdim.model.priors import laws
-from pymc_rdim.model.priors.laws import fixed_value, kind
-from pymc_rdim.normalising.support_mass import log_reach
+from pymc_rdim.model.priors.kinds import FLAT
+from pymc_rdim.model.priors.laws import fixed_value, kind, names
+from pymc_rdim.normalising.derived import is_misderived
+from pymc_rdim.normalising.support_mass import log_support_mass
+
+ROUNDING_ERROR = 1e-5  # In nats; a constant below it is zero, even in single precision.
 
 
 class Gap(IntEnum):
     """Why a density's integral has no known value, the gravest reason last."""
 
     HANDWRITTEN = 1
-    RESTRICTED = 2  # Normalised, but over more values than the variable can take.
+    RESTRICTED = 2  # Normalised, but over more values than it, or its parameters, can take.
     UNKNOWN = 3
     VARYING = 4  # It depends on a free variable.
     IMPROPER = 5
 
 
-def _names(text: str, suffix: str = "") -> frozenset[str]:
-    # By name, because versions of PyMC define different ones, in different places.
-    return frozenset(name + suffix for name in text.split())
-
-
-NORMALISED = _names(
+NORMALISED = names(
     """AsymmetricLaplace Bernoulli Beta BetaBinomial Binomial Categorical Cauchy DiracDelta
     Dirichlet DirichletMultinomial DiscreteUniform DiscreteWeibull ExGaussian Exponential GARCH11
     Gamma Geometric Gumbel HalfCauchy HalfNormal HalfStudentT HyperGeometric Interpolated InvGamma
@@ -45,7 +48,7 @@ NORMALISED = _names(
 )
 # These are normalised if their parts are: distributions of distributions, then the operations
 # that are defined for every value and whose density PyMC derives.
-COMPOSED = _names(
+COMPOSED = names(
     """AutoRegressiveRV DiscreteMarkovChainRV EulerMaruyamaRV MixtureRV PartialObservedRV
     RandomWalkRV TruncatedRV _HurdleRV
     Abs Add ArcSinh Ceil Clip Erf Exp Expm1 Floor GE GT Identity LE LT Mul Neg Reciprocal
@@ -53,9 +56,9 @@ COMPOSED = _names(
     CheckAndRaise CheckParameterValue CumOp DimShuffle IfElse IncSubtensor Join MakeVector Max Scan
     SpecifyShape Subtensor TensorFromXTensor Transpose XTensorFromTensor"""
 )
-OF_POSITIVE = _names("Log Log1p Pow Sqrt")
+OF_POSITIVE = names("Log Log1p Pow Sqrt")
 # These lie on a surface, and are densities there only under their default transforms.
-CONSTRAINED = _names(
+CONSTRAINED = names(
     "Dirichlet LKJCorr _LKJCholeskyCov StickBreakingWeights Wishart ZeroSumNormal", "RV"
 )
 
@@ -67,21 +70,21 @@ def log_constant(law: Variable) -> float | Gap:
         return Gap.HANDWRITTEN
     if name in NORMALISED:
         return 0.0
-    if name in ("FlatRV", "HalfFlatRV"):
+    if name in FLAT:
         return Gap.IMPROPER
     if name in _CLOSED_FORMS:
         return _CLOSED_FORMS[name](law)
     parts = laws.parts(law)
     is_sound = name in COMPOSED or laws.is_derived(law)
     is_sound |= name in OF_POSITIVE and all(map(_is_positive, parts))
-    if not is_sound or _splits_an_integer(law) or _adds_mass_to_density(law):
+    if not is_sound or is_misderived(law):
         return worst([Gap.UNKNOWN, *map(log_constant, parts)])
     return worst([log_constant(part) for part in parts])
 
 
 def worst(constants: list[float | Gap]) -> float | Gap:
     """Return zero if all of a law's parts are normalised, or else the gravest reason why not."""
-    gaps = [c if isinstance(c, Gap) else Gap.UNKNOWN for c in constants if abs(c) > 1e-5]
+    gaps = [c if isinstance(c, Gap) else Gap.UNKNOWN for c in constants if abs(c) > ROUNDING_ERROR]
     return max(gaps) if gaps else 0.0
 
 
@@ -90,58 +93,62 @@ def _is_positive(law: Variable) -> bool:
     return getattr(laws.default_transform(law), "name", None) in ("log", "logodds")
 
 
-def _splits_an_integer(law: Variable) -> bool:
-    """Say whether a count has a lower bound that PyMC mistakes: it takes off F(lower − 1)."""
-    if kind(law) != "TruncatedRV" or law.dtype.startswith("float"):
-        return False
-    lower = law.owner.inputs[-2]
-    value = fixed_value(lower) if lower.dtype.startswith("float") else 0
-    return value is None or bool(np.any(value != np.floor(value))) or law.dtype[0] != "i"
-
-
-def _adds_mass_to_density(law: Variable) -> bool:
-    """Say whether a mixture may add one component's point mass to another's density."""
-    if kind(law) != "MixtureRV" or not law.dtype.startswith("float"):
-        return False
-    parts = laws.parts(law)
-    if all(kind(part) == "CensoredRV" for part in parts):
-        bounds = [part.owner.inputs[1:] for part in parts]
-        return not all(equal_computations(bounds[0], other) for other in bounds[1:])
-    return len(parts) > 1 and any(map(laws.has_point_mass, parts))
+def _at_parameter(error: Callable[[float], float], parameter: Variable) -> float | Gap:
+    """Return the error of a logp at a positive parameter; if that is free, it must not matter."""
+    if (value := fixed_value(parameter)) is not None:
+        return error(float(value.item()))
+    first, second = error(1.0), error(2.5)
+    return first if abs(first - second) < ROUNDING_ERROR else Gap.VARYING
 
 
 def _of_car(law: Variable) -> float | Gap:
-    """PyMC leaves out 2π, and the degrees' share of the determinant of τ(D − αW)."""
+    """PyMC may leave out 2π, and the degrees' share of the determinant of τ(D − αW).
+
+    Both are sums over nodes, and linear in the log degree, so two small graphs tell the whole.
+    """
     adjacency = law.owner.op.dist_params(law.owner)[1]
     if (weights := fixed_value(adjacency)) is None:
         return Gap.VARYING
-    degrees = np.ravel(weights.sum(axis=-1)).astype(float)
-    return float(np.log(2 * np.pi / degrees).sum() / 2)
+    log_degrees = np.log(np.ravel(weights.sum(axis=-1)).astype(float))
+    intercept = _car_error(degree=1.0)
+    slope = _car_error(degree=np.e) - intercept
+    return float((intercept + slope * log_degrees).sum())
+
+
+def _car_error(degree: float) -> float:
+    """Return the error of PyMC's logp for each node of a pair."""
+    origin, weights, alpha, tau = np.zeros(2), degree * (1 - np.eye(2)), 0.5, 2.0
+    written = fixed_value(pm.logp(pm.CAR.dist(origin, weights, alpha, [tau]), origin))
+    covariance = np.linalg.inv(tau * (degree * np.eye(2) - alpha * weights))
+    return float(written.sum() - stats.multivariate_normal.logpdf(origin, cov=covariance)) / 2
 
 
 def _of_icar(law: Variable) -> float | Gap:
-    """Integrate the differences, and then the sum, which PyMC gives a normal density."""
-    weights, sigma = map(fixed_value, law.owner.op.dist_params(law.owner)[:2])
-    if weights is None or law.ndim > 1:
+    """Compare PyMC's density at zero with the exact one: of the differences, and of the sum."""
+    adjacency, sigma = law.owner.op.dist_params(law.owner)[:2]
+    if (weights := fixed_value(adjacency)) is None or law.ndim > 1:
         return Gap.UNKNOWN
     graph = sparse.csr_array(weights).astype(float)
     if connected_components(graph, return_labels=False) > 1:
         return Gap.IMPROPER
-    if sigma is None:
-        return Gap.VARYING
     # By the matrix-tree theorem, the nonzero eigenvalues' product is n times any cofactor.
     n, minor = len(weights), sparse.csc_array(laplacian(graph))[1:, 1:]
     log_cofactor = np.log(np.abs(splu(minor).U.diagonal())).sum()
-    return float(((n - 1) * np.log(2 * np.pi * sigma.item() ** 2) - log_cofactor) / 2 - np.log(n))
+
+    def error(scale: float) -> float:
+        # The sum then has standard deviation n, and the Jacobian of taking it is n too.
+        field = pm.ICAR.dist(weights, np.float64(scale), zero_sum_stdev=np.float64(1))
+        exact = (log_cofactor - n * np.log(2 * np.pi)) / 2 - (n - 1) * np.log(scale)
+        return float(fixed_value(pm.logp(field, np.zeros(n))) - exact)
+
+    return _at_parameter(error, sigma)
 
 
 def _of_lkj(law: Variable) -> float | Gap:
-    n, eta = map(fixed_value, law.owner.op.dist_params(law.owner)[:2])
-    if n is None:
+    size, eta = law.owner.op.dist_params(law.owner)[:2]
+    if (n := fixed_value(size)) is None:
         return Gap.UNKNOWN
-    if eta is not None:
-        return _lkj_error(int(n.item()), float(eta.item()))
-    return Gap.VARYING if worst([_lkj_error(int(n.item()), eta) for eta in (1.0, 2.5)]) else 0.0
+    return _at_parameter(partial(_lkj_error, int(n.item())), eta)
 
 
 def _lkj_error(n: int, eta: float) -> float:
@@ -168,7 +175,7 @@ def _of_lkj_cholesky(law: Variable) -> float | Gap:
     if isinstance(correlations := _of_lkj(law), Gap) or _is_positive(scales):
         return correlations
     n = fixed_value(law.owner.op.dist_params(law.owner)[0])
-    positive = log_reach(scales, (int(np.squeeze(n)),), [pm.distributions.transforms.log])
+    positive = log_support_mass(scales, (int(np.squeeze(n)),), [pm.distributions.transforms.log])
     return Gap.RESTRICTED if positive is None else correlations + positive
 
 

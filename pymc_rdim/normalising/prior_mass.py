@@ -1,9 +1,15 @@
-"""The integral of the joint density over variables and data, which the evidence is divided by."""
+"""The integral of the priors, and any constant that the likelihood lacks: the evidence's divisor.
 
+A prior has no density where its parameters are invalid, so the joint prior is conditioned on their
+being valid. A likelihood's parameters condition nothing: where they are invalid the data have
+probability zero, and the prior stays as it was declared.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -16,18 +22,37 @@ from pymc_rdim.errors import ImproperPosteriorError, ModelError
 from pymc_rdim.fit.fit import fit
 from pymc_rdim.model.posterior import as_problem
 from pymc_rdim.model.priors import laws
-from pymc_rdim.model.priors.laws import fixed_value, kind
+from pymc_rdim.model.priors.kinds import is_imputed
+from pymc_rdim.model.priors.laws import fixed_value, kind, steps_of
+from pymc_rdim.model.priors.rough_prior import reference_density
 from pymc_rdim.model.target import Target
-from pymc_rdim.normalising.constants import CONSTRAINED, Gap, log_constant
-from pymc_rdim.normalising.support_mass import is_default, log_in_dtype, log_reach, steps_of
-from pymc_rdim.numerics import Array, log_sum_exp
+from pymc_rdim.normalising import domains
+from pymc_rdim.normalising.constants import CONSTRAINED, ROUNDING_ERROR, Gap, log_constant
+from pymc_rdim.normalising.support_mass import is_default, log_in_dtype, log_support_mass
+from pymc_rdim.normalising.validity import Validity
+from pymc_rdim.numerics import Array, Rng, log_sum_exp, normalise
 
-WANTED_ERROR = 0.002
-MAX_ERROR = 0.05
+WANTED_ERROR = 0.002  # In nats: about the error of an evidence from 4,000 draws.
+MAX_ERROR = 0.05  # Past this, an estimate's error is itself in doubt.
 MAX_ESTIMATED = 125  # Coordinates, past which an integral is not estimated.
+BATCH, MAX_BATCHES = 20_000, 8  # Importance draws, until the wanted error is met.
+TYPICAL_DRAWS = 200  # From near the posterior, where a constant must not vary.
 PROBES = 4  # Values of its parameters at which an integral must be the same.
+SIGMAS = 5  # Standard errors by which two estimates of it may differ.
+# Draws of a prior's parents that look for invalid parameters: as many as the seconds allow.
+SCREEN_DRAWS, SCREEN_SECONDS = (400, 4000), 0.02
+MIN_SCREEN_ESS = 100  # With fewer, the rough prior is too rough, and an envelope is fitted.
 
 Point = dict[str, Array]
+# From a number of draws to their flat vectors and log importance weights.
+Sampler = Callable[[int], tuple[Array, Array]]
+
+
+class _Constant(NamedTuple):
+    """One term's log integral, or why there is none, and the error of that figure."""
+
+    value: float | Gap
+    error: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -45,28 +70,28 @@ def prior_mass(target: Target, density: Density) -> PriorMass:
     ``density`` is roughly the posterior, which is where a constant must not vary.
     """
     model, estimator = target.model, _Estimator(target, density)
-    found = {rv: known_constant(model, rv, target.point) for rv in model.basic_RVs}
-    errors = {}
+    known = {rv: known_constant(model, rv, target.point) for rv in model.basic_RVs}
     # An estimate is wasted where there is no evidence to give.
-    is_hopeless = any(c is Gap.IMPROPER or c is Gap.VARYING for c in found.values())
-    for rv, constant in found.items():
+    is_hopeless = any(c is Gap.IMPROPER or c is Gap.VARYING for c in known.values())
+    found = {}
+    for rv, constant in known.items():
         if rv not in model.free_RVs:
-            found[rv] = _as_likelihood(rv, constant, estimator)
-        elif constant is Gap.HANDWRITTEN or constant is Gap.UNKNOWN:
-            found[rv], errors[rv] = (0.0, 0.0) if is_hopeless else estimator.given_parents(rv)
-    restricted = [rv for rv, constant in found.items() if constant is Gap.RESTRICTED]
-    gaps = {rv: c for rv, c in found.items() if isinstance(c, Gap) and rv not in restricted}
-    if restricted and not gaps:
-        # A restriction conditions the joint prior, so it bears on the variables above it too.
-        above = set(ancestors(restricted, blockers=model.observed_RVs))
-        involved = [rv for rv in model.free_RVs if rv in above]
-        joint, error = estimator.integral(involved, target.point)
-        gaps = dict.fromkeys(restricted, joint) if isinstance(joint, Gap) else {}
-        found |= dict.fromkeys(involved, 0.0) | {restricted[0]: joint}
-        errors |= dict.fromkeys(involved, 0.0) | {restricted[0]: error}
-    if gaps:
-        return PriorMass(np.nan, np.nan, {rv.name: gap for rv, gap in gaps.items()})
-    return PriorMass(float(sum(found.values())), float(np.linalg.norm(list(errors.values()))))
+            found[rv] = _Constant(estimator.of_likelihood(rv, constant))
+        elif not is_hopeless:
+            found[rv] = estimator.of_prior(rv, constant)
+        elif constant is Gap.IMPROPER or constant is Gap.VARYING:
+            found[rv] = _Constant(constant)
+    restricted = [rv for rv, constant in found.items() if constant.value is Gap.RESTRICTED]
+    if restricted and len(_gaps(found)) == len(restricted):
+        found |= estimator.conditioned(restricted, known)
+    if gaps := _gaps(found):
+        return PriorMass(np.nan, np.nan, {v: g for v, g in gaps.items() if g is not Gap.RESTRICTED})
+    log_masses, errors = zip(*found.values(), strict=True)
+    return PriorMass(float(sum(log_masses)), float(np.linalg.norm(errors)))
+
+
+def _gaps(found: dict[Variable, _Constant]) -> dict[str, Gap]:
+    return {rv.name: value for rv, (value, _) in found.items() if isinstance(value, Gap)}
 
 
 def known_constant(model: pm.Model, rv: Variable, point: Point) -> float | Gap:
@@ -74,41 +99,73 @@ def known_constant(model: pm.Model, rv: Variable, point: Point) -> float | Gap:
     law, value = laws.law_of(model, rv), model.rvs_to_values[rv]
     steps, is_free = steps_of(model.rvs_to_transforms.get(rv)), rv in model.free_RVs
     shape = point[value.name].shape if is_free else np.shape(fixed_value(value))
-    bare = laws.unwrapped(law)
-    if kind(law) == "MinibatchRandomVariable":
-        bare, *totals = law.owner.inputs
-        sizes = [(fixed_value(t), n) for t, n in zip(totals, shape or [1], strict=False)]
-        if any(total is not None and total != n for total, n in sizes):
-            return Gap.UNKNOWN
-    elif kind(law) == "PartialObservedRV":
-        bare, mask = law.owner.inputs
-        # PyMC gives a multivariate density whole to the observed part.
-        if bare.owner.op.ndim_supp:
-            if is_free:
-                return 0.0
-            shape = np.shape(fixed_value(mask))
+    is_wrapper = kind(law) in ("MinibatchRandomVariable", "PartialObservedRV")
+    bare = law.owner.inputs[0] if is_wrapper else laws.unwrapped(law)
+    if _is_rescaled(law, shape):
+        return Gap.UNKNOWN
+    # PyMC gives a multivariate density whole to the observed part.
+    if kind(law) == "PartialObservedRV" and bare.owner.op.ndim_supp:
+        if is_free:
+            return 0.0
+        shape = np.shape(fixed_value(law.owner.inputs[1]))
     constant = log_constant(bare)
     if isinstance(constant, Gap):
         return Gap.UNKNOWN if constant is Gap.IMPROPER and not is_free else constant
     if constant:
         constant *= prod(shape[: bare.ndim - bare.owner.op.ndim_supp])
-    is_constrained = any(kind(part) in CONSTRAINED for part in laws.nested(law))
-    if not is_free:
-        is_cut = is_constrained and kind(law) == "PartialObservedRV"
-        return Gap.UNKNOWN if steps or is_cut else constant
-    if is_constrained:
+    if is_free:
+        allowed = _log_allowed(law, bare, shape, steps)
+        return allowed if isinstance(allowed, Gap) else constant + allowed
+    is_cut = kind(law) == "PartialObservedRV" and _is_constrained(law)
+    return Gap.UNKNOWN if steps or is_cut else constant
+
+
+def _is_rescaled(law: Variable, shape: tuple[int, ...]) -> bool:
+    """Say whether a ``total_size`` differs from the size of the data."""
+    totals = map(
+        fixed_value, law.owner.inputs[1:] if kind(law) == "MinibatchRandomVariable" else []
+    )
+    return any(total not in (None, n) for total, n in zip(totals, shape or [1], strict=False))
+
+
+def _is_constrained(law: Variable) -> bool:
+    return any(kind(part) in CONSTRAINED for part in laws.nested(law))
+
+
+def _log_allowed(
+    law: Variable, bare: Variable, shape: tuple[int, ...], steps: Sequence[Any]
+) -> float | Gap:
+    """Return a prior's log support mass, under its transforms or in its dtype."""
+    if _is_constrained(law):
         is_on_surface = len(steps) == 1 and is_default(steps[0], bare)
-        return constant if is_on_surface else Gap.UNKNOWN
-    is_real = rv.dtype.startswith("float")
-    reach = log_reach(law, shape, steps) if is_real or steps else log_in_dtype(bare, shape)
-    return Gap.RESTRICTED if reach is None else constant + reach
+        return 0.0 if is_on_surface else Gap.UNKNOWN
+    is_real = law.dtype.startswith("float")
+    allowed = log_support_mass(law, shape, steps) if is_real or steps else log_in_dtype(bare, shape)
+    return Gap.RESTRICTED if allowed is None else allowed
 
 
-def _as_likelihood(rv: Variable, constant: float | Gap, estimator: "_Estimator") -> float | Gap:
-    """Take a logp that the user wrote for data as it is, unless its own ``dist`` contradicts it."""
-    if constant is Gap.HANDWRITTEN:
-        return Gap.UNKNOWN if estimator.contradicts_its_dist(rv) else 0.0
-    return Gap.UNKNOWN if constant is Gap.RESTRICTED else constant
+def _fitted_sampler(part: Target, rng: Rng) -> tuple[Sampler, float]:
+    """Fit an envelope to some priors; return its sampler, and the error that no draw shows."""
+    problem = as_problem(part)
+    envelope = fit(problem, rng)
+    problem, report = replace(problem, angle_centre=envelope.angle_centre), envelope.report
+    error = np.hypot(report.normaliser_mcse, report.unreached_mass)
+    sampler = _sampler(part, problem.log_density, envelope.density, rng)
+    return sampler, float(error) if report.search_complete else np.inf
+
+
+def _sampler(
+    part: Target, log_density: Callable[[Array], Array], proposal: Density, rng: Rng
+) -> Sampler:
+    def draw(count: int) -> tuple[Array, Array]:
+        x = part.space.rounded(proposal.sample(rng, count))
+        return x, np.fmax(log_density(x) - proposal.log_density(x), -np.inf)
+
+    return draw
+
+
+def _columns(target: Target, x: Array) -> Point:
+    return dict(zip(target.space.names, target.space.split(x), strict=True))
 
 
 class _Estimator:
@@ -117,65 +174,155 @@ class _Estimator:
     def __init__(self, target: Target, density: Density) -> None:
         self._target, self._density, self._model = target, density, target.model
 
+    def of_likelihood(self, rv: Variable, constant: float | Gap) -> float | Gap:
+        """Take a logp that the user wrote as it is, unless its own ``dist`` contradicts it."""
+        if constant is Gap.HANDWRITTEN:
+            return Gap.UNKNOWN if self._contradicts_its_dist(rv) else 0.0
+        return (
+            Gap.UNKNOWN if self._escapes_its_checks(rv) or constant is Gap.RESTRICTED else constant
+        )
+
+    def of_prior(self, rv: Variable, constant: float | Gap) -> _Constant:
+        """Complete what is known of a prior's integral."""
+        is_estimated = constant is Gap.HANDWRITTEN or constant is Gap.UNKNOWN
+        found = self._given_parents(rv) if is_estimated else _Constant(constant)
+        if isinstance(found.value, Gap):
+            return found
+        if self._escapes_its_checks(rv):
+            return _Constant(Gap.UNKNOWN)
+        # Missing data are part of the likelihood.
+        lost = 0.0 if is_imputed(self._model, rv) else self._bound_on_invalid(rv)
+        if isinstance(lost, Gap):
+            return _Constant(lost)
+        return _Constant(found.value, float(np.hypot(found.error, lost)))
+
+    def conditioned(
+        self, restricted: list[Variable], known: dict[Variable, float | Gap]
+    ) -> dict[Variable, _Constant]:
+        """Estimate the joint integral of restricted priors and those above, which they move too."""
+        # A simple prior with nothing below it integrates to its constant or to zero.
+        above = self._with_ancestors(
+            [v for rv in restricted for v in laws.parents(self._model, rv)]
+        )
+        leaves = [
+            rv
+            for rv in restricted
+            if rv not in above and not isinstance(known[rv], Gap) and self._is_all_or_nothing(rv)
+        ]
+        joined = [rv for rv in self._with_ancestors(restricted) if rv not in leaves]
+        joint = self._integral(joined, self._target.point, leaves)
+        if isinstance(joint.value, Gap):
+            return dict.fromkeys(restricted, joint)
+        constants = {rv: _Constant(known[rv]) for rv in leaves}
+        return constants | dict.fromkeys(joined, _Constant(0.0)) | {joined[0]: joint}
+
+    def _with_ancestors(self, rvs: list[Variable]) -> list[Variable]:
+        """Return the free variables among these, and all that they depend on."""
+        found = set(ancestors(rvs, blockers=self._model.observed_RVs))
+        return [rv for rv in self._model.free_RVs if rv in found]
+
+    def _is_all_or_nothing(self, rv: Variable) -> bool:
+        """Say whether an invalid parameter takes all of a prior's mass; a mixture's takes some."""
+        return self._model.check_bounds and not laws.parts(laws.law_of(self._model, rv))
+
+    def _escapes_its_checks(self, rv: Variable) -> bool:
+        """Say whether ``check_bounds=False`` lets the posterior reach invalid parameters."""
+        model, target = self._model, self._target
+        if model.check_bounds or domains.suspects(model, laws.law_of(model, rv)) is None:
+            return False
+        if calls_user_code([target.terms[rv]]):
+            return True
+        return not Validity(target, rv)(_columns(target, self._typical)).all()
+
+    def _bound_on_invalid(self, rv: Variable) -> float | Gap:
+        """Bound the probability that a prior's parameters are invalid, if that is negligible."""
+        law = laws.law_of(self._model, rv)
+        suspects = domains.suspects(self._model, law)
+        if suspects is not None and domains.is_recursive(law):
+            return Gap.RESTRICTED
+        if not suspects:
+            return 0.0
+        above = self._with_ancestors(suspects)
+        if calls_user_code(self._target.terms[v] for v in [rv, *above]):
+            return Gap.UNKNOWN
+        part, is_valid = self._part(above, self._target.point), Validity(self._target, rv)
+        count = int(np.clip(SCREEN_SECONDS / (is_valid.cost + part.cost), *SCREEN_DRAWS))
+        rng = np.random.default_rng(0)
+        rough, _ = reference_density(part, part.space.flatten(part.point))
+        x, log_weights = _sampler(part, part.log_density, rough, rng)(count)
+        weights = normalise(log_weights)
+        one_draw = float(weights @ weights)
+        if not one_draw < 1 / MIN_SCREEN_ESS:
+            return Gap.RESTRICTED
+        x, weights = x[weights > 0], weights[weights > 0]
+        invalid = float(weights[~is_valid(_columns(part, x))].sum())
+        return invalid + one_draw if invalid < WANTED_ERROR / 2 else Gap.RESTRICTED
+
+    def _part(self, rvs: list[Variable], point: Point) -> Target:
+        values = [self._model.rvs_to_values[rv] for rv in rvs]
+        return Target(self._model, values, point, factors=rvs)
+
     @cached_property
     def _typical(self) -> Array:
         target = self._target
-        x = target.space.rounded(self._density.sample(np.random.default_rng(0), 200))
+        x = target.space.rounded(self._density.sample(np.random.default_rng(0), TYPICAL_DRAWS))
         return np.r_[x[target.prior_allows(x)], target.space.flatten(target.point)[None]]
 
     def _probes(self, rv: Variable) -> list[Point]:
         """Return a few points at which a variable's parents differ; one if it has none."""
-        model, space = self._model, self._target.space
+        model = self._model
         free = [v for v in laws.parents(model, rv) if v in model.free_RVs]
         names = [model.rvs_to_values[v].name for v in free]
-        columns = dict(zip(space.names, space.split(self._typical), strict=True))
+        columns = _columns(self._target, self._typical)
         points: dict[bytes, Point] = {}
         for row in range(len(self._typical)):
             point = {name: column[row, ...] for name, column in columns.items()}
             points.setdefault(b"".join(point[name].tobytes() for name in names), point)
         return list(points.values())[:PROBES]
 
-    def given_parents(self, rv: Variable) -> tuple[float | Gap, float]:
-        """Estimate the log integral of a prior and its error, if its parameters do not move it."""
+    def _given_parents(self, rv: Variable) -> _Constant:
+        """Estimate the log integral of a prior, if its parameters do not move it."""
         results = []
         for point in self._probes(rv):
-            results.append(self.integral([rv], point))
-            (first, first_error), (last, error) = results[0], results[-1]
-            if isinstance(last, Gap):
-                return last, 0.0
-            if abs(last - first) > 5 * np.hypot(first_error, error) + 1e-6:
-                return Gap.VARYING, 0.0
+            results.append(self._integral([rv], point))
+            first, last = results[0], results[-1]
+            if isinstance(last.value, Gap):
+                return last
+            tolerance = SIGMAS * np.hypot(first.error, last.error) + ROUNDING_ERROR
+            if abs(last.value - first.value) > tolerance:
+                return _Constant(Gap.VARYING)
         log_masses, errors = np.transpose(results)
-        return float(log_masses.mean()), float(np.hypot(errors.mean(), log_masses.std()))
+        return _Constant(float(log_masses.mean()), float(np.hypot(errors.mean(), log_masses.std())))
 
-    def integral(self, rvs: list[Variable], point: Point) -> tuple[float | Gap, float]:
-        """Estimate the log integral of some variables' priors, and its error."""
-        values = [self._model.rvs_to_values[rv] for rv in rvs]
-        is_large = sum(point[v.name].size for v in values) > MAX_ESTIMATED
-        if is_large or calls_user_code(self._target.terms[rv] for rv in rvs):
-            return Gap.UNKNOWN, 0.0
-        rng = np.random.default_rng(0)
+    def _integral(
+        self, rvs: list[Variable], point: Point, where_valid: Sequence[Variable] = ()
+    ) -> _Constant:
+        """Estimate the log integral of some priors, over where others' parameters are valid."""
+        size = sum(point[self._model.rvs_to_values[rv].name].size for rv in rvs)
+        if size > MAX_ESTIMATED or calls_user_code(self._target.terms[rv] for rv in rvs):
+            return _Constant(Gap.UNKNOWN)
         try:
-            problem = as_problem(Target(self._model, values, point, factors=rvs))
-            envelope = fit(problem, rng)
+            part = self._part(rvs, point)
+            draw, unseen_error = _fitted_sampler(part, np.random.default_rng(0))
         except ImproperPosteriorError:
-            return Gap.IMPROPER, 0.0
+            return _Constant(Gap.IMPROPER)
         except ModelError:
-            return Gap.UNKNOWN, 0.0
-        problem, ratios = replace(problem, angle_centre=envelope.angle_centre), np.empty(0)
-        for _ in range(8):
-            x = problem.space.rounded(envelope.density.sample(rng, 20_000))
-            batch = problem.log_density(x) - envelope.density.log_density(x)
-            ratios = np.r_[ratios, np.fmax(batch, -np.inf)]
+            return _Constant(Gap.UNKNOWN)
+        checks, ratios = [Validity(self._target, rv) for rv in where_valid], np.empty(0)
+        for _ in range(MAX_BATCHES):
+            x, batch = draw(BATCH)
+            for is_valid in checks:
+                rows = np.flatnonzero(batch > -np.inf)
+                batch[rows[~is_valid(_columns(part, x[rows]))]] = -np.inf
+            ratios = np.r_[ratios, batch]
             log_mass = float(log_sum_exp(ratios) - np.log(len(ratios)))
             mcse = float(np.exp(ratios - log_mass).std() / np.sqrt(len(ratios)))
             if mcse < WANTED_ERROR:
                 break
-        report = envelope.report
-        mcse = float(np.linalg.norm([mcse, report.normaliser_mcse, report.unreached_mass]))
-        return (log_mass, mcse) if mcse < MAX_ERROR and report.search_complete else (Gap.UNKNOWN, 0)
+        mcse = float(np.hypot(mcse, unseen_error))
+        return _Constant(log_mass, mcse) if mcse < MAX_ERROR else _Constant(Gap.UNKNOWN)
 
-    def contradicts_its_dist(self, rv: Variable) -> bool:
+    def _contradicts_its_dist(self, rv: Variable) -> bool:
         """Say whether an observed ``CustomDist``'s logp is not its ``dist``'s, up to weights."""
         target, model = self._target, self._model
         is_symbolic = laws.has_own_logp(rv) and hasattr(rv.owner.op, "inner_outputs")
@@ -195,4 +342,6 @@ class _Estimator:
         # A weight counts an observation that many times, so it is the same at every point.
         weights = written[0] / meant[0] if len(x) > 1 else 1.0
         weights = np.where(np.isfinite(weights), weights, 1.0)
-        return not np.allclose(written, weights * meant, rtol=1e-5, atol=1e-5, equal_nan=True)
+        return not np.allclose(
+            written, weights * meant, rtol=ROUNDING_ERROR, atol=ROUNDING_ERROR, equal_nan=True
+        )

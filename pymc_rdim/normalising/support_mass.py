@@ -1,6 +1,6 @@
-"""The probability of the values that a variable's transform, or its dtype, lets it take."""
+"""The support mass: the probability of the values that a transform, or a dtype, allows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from math import lgamma, prod
 from typing import Any
@@ -20,16 +20,11 @@ from pymc_rdim.numerics import Array
 
 _MONOTONE = (Interval, IntervalTransform, LogExpM1, LogOddsTransform, LogTransform)
 _FAR = 1e30  # Stands for infinity, where many distribution functions give NaN.
+MAX_REFINEMENTS = 6
+MIN_MASS = 1e-10  # A smaller difference of distribution functions has lost its digits.
 CELLS = 2000  # The quadrature has about this many cells for each distribution.
-MAX_GRID = 2e6
-TOLERANCE = 1e-4
-
-
-def steps_of(transform: Any) -> list[Any]:
-    """Return the transforms in a chain, from the variable's side to the sampler's."""
-    if hasattr(transform, "transform_list"):
-        return [step for link in transform.transform_list for step in steps_of(link)]
-    return [] if transform is None else [transform]
+MAX_GRID = 2e6  # Values of distribution functions that are held at once.
+TOLERANCE = 1e-4  # In nats, far below any Monte Carlo error.
 
 
 def is_default(step: Any, law: Variable) -> bool:
@@ -52,7 +47,7 @@ def is_default(step: Any, law: Variable) -> bool:
     )
 
 
-def log_reach(law: Variable, shape: tuple[int, ...], steps: Sequence[Any]) -> float | None:
+def log_support_mass(law: Variable, shape: tuple[int, ...], steps: Sequence[Any]) -> float | None:
     """Return the log probability of the transforms' image; None if there is no quick way to it."""
     order = steps[-1] if steps and type(steps[-1]) is Ordered else None
     steps = steps[:-1] if order else steps
@@ -76,10 +71,15 @@ def log_reach(law: Variable, shape: tuple[int, ...], steps: Sequence[Any]) -> fl
 
     if not order:
         return _log_between(cdf(np.array([-_FAR, _FAR])))
+    return _log_in_order(cdf, order, prod(shape))
+
+
+def _log_in_order(cdf: Callable[[Array], Array | None], order: Any, size: int) -> float | None:
+    """Refine a grid until the probability of the order settles, and extrapolate (Richardson)."""
     distances = np.r_[10.0 ** np.arange(-12, 12, 0.25), _FAR]
     grid = np.r_[[] if order.positive else -distances[::-1], 0.0, distances]
-    for _ in range(6):
-        if len(grid) * prod(shape) > MAX_GRID or (values := cdf(grid)) is None:
+    for _ in range(MAX_REFINEMENTS):
+        if len(grid) * size > MAX_GRID or (values := cdf(grid)) is None:
             return None
         masses = np.abs(np.diff(values, axis=0))
         # An even number of pieces, so that every other point makes a coarser grid.
@@ -124,8 +124,7 @@ def _cdf(law: Variable, x: Variable, shape: tuple[int, ...]) -> Array | None:
 
 
 def _log_between(ends: Array | None) -> float | None:
-    # A difference this small has lost its digits.
-    if ends is None or (masses := np.abs(ends[1] - ends[0])).min(initial=1) < 1e-10:
+    if ends is None or (masses := np.abs(ends[1] - ends[0])).min(initial=1) < MIN_MASS:
         return None
     return float(np.log(masses).sum())
 

@@ -110,8 +110,10 @@ def _constant_reasons(stats: statistics.Statistics) -> list[str]:
         reasons.append(
             f"The density of {unknown or 'the prior'} is not known to be normalised, and its "
             "constant could not be found; the estimate leaves it out. Use PyMC's distributions "
-            "with their default transforms, a proper init_dist and no total_size. To vouch for a "
-            "likelihood yourself, write it as a Potential."
+            "with their default transforms, parameters that are always valid, whole bounds on "
+            "counts, a proper init_dist and no total_size. PyMC derives a wrong density for a "
+            "function of rounded or censored values, and for abs of a multivariate. To vouch for "
+            "a likelihood yourself, write it as a Potential."
         )
     return reasons
 

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import pymc as pm
-from pytensor.graph.traversal import ancestors
 
 from pymc_rdim.backend.graph import calls_user_code
 from pymc_rdim.exact.block import BlockChain
@@ -19,6 +18,7 @@ from pymc_rdim.fit.block import unadapted
 from pymc_rdim.fit.envelope import Envelope
 from pymc_rdim.fit.given import reveals_mass
 from pymc_rdim.model.noise import refuse_step
+from pymc_rdim.model.priors.kinds import is_centred
 from pymc_rdim.model.target import Target
 from pymc_rdim.normalising.constants import Gap
 from pymc_rdim.normalising.prior_mass import PriorMass, prior_mass
@@ -32,7 +32,6 @@ from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
 _log = logging.getLogger("pymc.rdim")
 
 BLOCK_TUNE = 600
-_LOCATION_SCALE = "normal", "multivariate_normal", "t", "laplace", "cauchy", "lognormal"
 _GAP_PREFIXES = {
     Gap.IMPROPER: statistics.IMPROPER_PREFIX,
     Gap.VARYING: statistics.VARYING_PREFIX,
@@ -69,13 +68,8 @@ def run_statistics(fitted: Fitted, mass: PriorMass, given: Any, log_c: float | N
 
 def _centred(target: Target) -> list[str]:
     """Name the step's variables whose prior has a location and a scale that is itself sampled."""
-    free = set(target.model.free_RVs)
-    return [
-        rv.name
-        for rv in map(target.model.values_to_rvs.get, target.variables)
-        if getattr(rv.owner.op, "name", None) in _LOCATION_SCALE
-        and free & set(ancestors(rv.owner.inputs[-1:]))
-    ]
+    rvs = map(target.model.values_to_rvs.get, target.variables)
+    return [rv.name for rv in rvs if is_centred(target.model, rv)]
 
 
 def mass_of_prior(fitted: Fitted) -> PriorMass:

@@ -458,3 +458,24 @@ def test_named_dimensions():
         dims.Censored("atom", dims.Normal.dist(m, s), lower=0)
     with pytest.raises(ModelError, match="'atom' is continuous but has a point mass"):
         value_variables(model, None)
+
+
+def correct_logp(monkeypatch, shortfall):
+    """Stand in for a later PyMC, whose logp includes what is now left out."""
+    logp = pm.logp
+    monkeypatch.setattr(
+        pm, "logp", lambda rv, x: logp(rv, x) - shortfall(*rv.owner.op.dist_params(rv.owner))
+    )
+
+
+def test_a_car_constant_that_pymc_supplies_is_not_counted_twice(monkeypatch):
+    correct_logp(monkeypatch, lambda mu, w, *_: pt.log(2 * np.pi / w.sum(axis=-1)).sum() / 2)
+    path = np.eye(4, k=1) + np.eye(4, k=-1)
+    build = make("CAR", np.zeros(4), path, 0.5, [1.0])
+    assert constant_of(build, (4,)) == pytest.approx(0, abs=1e-9)
+
+
+def test_an_icar_constant_that_pymc_supplies_frees_its_scale(monkeypatch):
+    correct_logp(monkeypatch, lambda w, sigma, _: pt.log(np.pi * sigma**2 / 2) / 2)
+    constant = constant_of(lambda: pm.ICAR("x", PAIR, pm.HalfNormal("s")), (2,))
+    assert constant == pytest.approx(0, abs=1e-9)

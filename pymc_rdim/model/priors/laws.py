@@ -16,7 +16,13 @@ from pytensor.tensor.random.op import RNGConsumerOp
 from pymc_rdim.backend.graph import lower_dims, prepare
 
 _PACKAGES = ("pymc", "pytensor", "pymc_extras")
-_ROUNDING = {"RoundHalfToEven", "RoundHalfAwayFromZero", "Floor", "Ceil", "Trunc", "Sign"}
+ROUNDING = {"RoundHalfToEven", "RoundHalfAwayFromZero", "Floor", "Ceil", "Trunc", "Sign"}
+# Operations whose every element is an element of an operand.
+REARRANGING = frozenset(
+    """AdvancedSubtensor AdvancedSubtensor1 Alloc DimShuffle ExtractDiag Identity Join MakeVector
+    Repeat Reshape Second SpecifyShape Subtensor TensorFromXTensor Transpose ViewOp
+    XTensorFromTensor""".split()  # noqa: SIM905
+)
 
 
 def parents(model: pm.Model, rv: Variable) -> list[Variable]:
@@ -26,9 +32,12 @@ def parents(model: pm.Model, rv: Variable) -> list[Variable]:
 
 
 def law_of(model: pm.Model, rv: Variable) -> Variable:
-    """Return a variable's draw given its parents, so that all that is random in it is its own."""
+    """Return a variable's draw given its parents, so that all that is random in it is its own.
+
+    Each free parent is replaced by an input of the same name.
+    """
     free = set(model.free_RVs)
-    given = {v: v.type() if v in free else model.rvs_to_values[v] for v in parents(model, rv)}
+    given = {v: v.type(v.name) if v in free else model.rvs_to_values[v] for v in parents(model, rv)}
     (law,) = _substituted([rv], given)
     # Lowering would replace a logp of the user's with the one that PyMC derives.
     if hasattr(law.type, "dims") and not any(map(has_own_logp, nested(law))):
@@ -50,11 +59,17 @@ def kind(law: Variable) -> str:
     """Return the class name of the Op that makes a value, or "" for a third party's."""
     op = law.owner.op
     op = getattr(op, "scalar_op", getattr(op, "core_op", op))
-    is_known = type(op).__module__.split(".")[0] in _PACKAGES and not _is_custom(op)
+    is_known = type(op).__module__.split(".")[0] in _PACKAGES and not is_custom(op)
     return type(op).__name__ if is_known else ""
 
 
-def _is_custom(op: Any) -> bool:
+def names(text: str, suffix: str = "") -> frozenset[str]:
+    """Return a set of kinds. They go by name, as their modules differ between versions."""
+    return frozenset(name + suffix for name in text.split())
+
+
+def is_custom(op: Any) -> bool:
+    """Say whether an Op draws a ``CustomDist``."""
     bases = {base.__name__ for base in type(op).__bases__}
     return bool(bases & {"CustomDistRV", "CustomSymbolicDistRV", "DimSymbolicRandomVariable"})
 
@@ -66,7 +81,7 @@ def is_derived(law: Variable) -> bool:
 
 def has_own_logp(law: Variable) -> bool:
     """Say whether this is a ``CustomDist`` whose ``logp`` the user wrote."""
-    return _is_custom(law.owner.op) and not is_derived(law)
+    return is_custom(law.owner.op) and not is_derived(law)
 
 
 def is_draw(value: Variable) -> bool:
@@ -74,11 +89,11 @@ def is_draw(value: Variable) -> bool:
     return value.owner is not None and isinstance(value.owner.op, MeasurableOp | RNGConsumerOp)
 
 
-def _operands(value: Variable) -> list[Variable]:
+def operands(value: Variable) -> list[Variable]:
     """Return the inputs whose values, and not only their shapes, make a value."""
     if value.owner is None or kind(value) in ("Shape", "Shape_i"):
         return []
-    inputs = value.owner.inputs[kind(value) == "Second" :]
+    inputs = value.owner.inputs[1:] if kind(value) == "Second" else value.owner.inputs
     if isinstance(op := value.owner.op, Scan):
         inner = op.get_oinp_iinp_iout_oout_mappings()["inner_out_from_outer_out"][value.index]
         inputs = [*inputs, *(op.inner_outputs[i] for i in inner)]
@@ -87,7 +102,7 @@ def _operands(value: Variable) -> list[Variable]:
 
 def is_random(value: Variable) -> bool:
     """Say whether any draw goes into a value."""
-    return any(map(is_draw, walk([value], _operands)))
+    return any(map(is_draw, walk([value], operands)))
 
 
 def inside(law: Variable) -> Variable:
@@ -103,7 +118,7 @@ def parts(law: Variable) -> list[Variable]:
     if kind(law) == "TruncatedRV":
         return [node.op.base_rv_op.make_node(*node.inputs[:-2]).default_output()]
     is_open = is_derived(law) or (has_own_logp(law) and hasattr(node.op, "inner_outputs"))
-    return list(filter(is_random, [inside(law)] if is_open else _operands(law)))
+    return list(filter(is_random, [inside(law)] if is_open else operands(law)))
 
 
 def nested(law: Variable) -> Iterator[Variable]:
@@ -124,8 +139,17 @@ def default_transform(law: Variable) -> Any:
     return _default_transform(law.owner.op, law)
 
 
+def steps_of(transform: Any) -> list[Any]:
+    """Return the transforms in a chain, from the variable's side to the sampler's."""
+    if hasattr(transform, "transform_list"):
+        return [step for link in transform.transform_list for step in steps_of(link)]
+    return [] if transform is None else [transform]
+
+
 def fixed_value(value: Variable) -> Any:
     """Evaluate part of a law to an array, or return None if it depends on a free variable."""
+    if isinstance(value, Constant):
+        return value.data
     if not all(isinstance(v, Constant | SharedVariable) for v in graph_inputs([value])):
         return None
     (value,) = prepare([value], {})
@@ -137,14 +161,14 @@ def has_point_mass(law: Variable) -> bool:
     if not law.dtype.startswith("float") or not is_random(law):
         return True
     name, inputs = kind(law), law.owner.inputs
-    if name in _ROUNDING or name in ("DiracDeltaRV", "_HurdleRV"):
+    if name in ROUNDING or name in ("DiracDeltaRV", "_HurdleRV"):
         return True
     if name in ("Clip", "Maximum", "Minimum", "ScalarMaximum", "ScalarMinimum"):
         return any(has_point_mass(v) and not _is_infinite(v) for v in inputs)
     if name in ("Switch", "IfElse", "Join", "Concat", "MakeVector"):
         # The condition or the axis is not among the values.
-        is_value = name in ("MakeVector", "Concat") or hasattr(law.owner.op, "axis")
-        return any(map(has_point_mass, inputs[not is_value :]))
+        all_are_values = name in ("MakeVector", "Concat") or hasattr(law.owner.op, "axis")
+        return any(map(has_point_mass, inputs if all_are_values else inputs[1:]))
     found = parts(law)
     if continuous := [v for v in found if v.dtype.startswith("float")]:
         return any(map(has_point_mass, continuous))

@@ -7,64 +7,46 @@ only a logp.
 from contextlib import suppress
 
 import numpy as np
-from pymc.distributions.custom import CustomDistRV
 from pytensor.graph.basic import Variable
 
-from pymc_rdim.backend.graph import calls_user_code, lower_dims, static_size
+from pymc_rdim.backend.graph import calls_user_code, static_size
 from pymc_rdim.densities.student.density import Independent
 from pymc_rdim.model.initial import initial_point_function
+from pymc_rdim.model.priors.kinds import is_flat, is_handwritten, may_be_multimodal
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
 
 _DISTANCES = 10.0 ** np.arange(-9, 11.1, 0.25)
 _OFFSETS = np.r_[-_DISTANCES[::-1], 0.0, _DISTANCES]
-ZOOM = 1e16
-PRIOR_DRAWS = 200
+ZOOM = 1e16  # The offsets span more than this, so a stretched scan overlaps the last.
+MAX_SCANS = 5  # Each moves to a higher peak, or stretches or shrinks the offsets.
+MAX_TRANSFORMED_OFFSET = 40  # Beyond this, a transformed value overflows in most models.
+MAX_TRANSFORMED_SCALE = 5.0  # Keeps most draws inside that.
+DEFAULT_SCALE = 2.0  # For a coordinate whose prior tells nothing.
+MAX_BOX = 30  # An integer with fewer values than this is drawn uniformly, whatever its prior.
+MIN_PRIOR_DRAWS, PRIOR_DRAWS = 8, 200
 DROP = 2.0  # Nats below its peak at which a normal density is two standard deviations out.
 SCANNED = 16  # Coordinates of a multivariate prior that are scanned; the rest take their median.
 ELEMENTS = 2**20  # Numbers that a scan evaluates at once.
 
 
-def distribution_of(rv: Variable) -> Variable:
-    """Return the draw behind a model variable, looking through ``pymc.dims``."""
-    if not hasattr(rv.type, "dims"):
-        return rv
-    (lowered,) = lower_dims([rv])
-    while not hasattr(lowered.owner.op, "ndim_supp"):
-        lowered = lowered.owner.inputs[0]
-    return lowered
-
-
-def family(target: Target, variable: Variable) -> str:
-    """Return the class name of the Op that draws a value variable's prior."""
-    return type(distribution_of(target.model.values_to_rvs[variable]).owner.op).__name__
-
-
-def is_flat(target: Target, variable: Variable) -> bool:
-    """Say whether a value variable's prior is one of PyMC's improper ones."""
-    return family(target, variable) in ("FlatRV", "HalfFlatRV")
-
-
-def is_handwritten(target: Target, variable: Variable) -> bool:
-    """Say whether a prior is a logp of the user's, which may have any shape and any integral."""
-    rv = distribution_of(target.model.values_to_rvs[variable])
-    return isinstance(rv.owner.op, CustomDistRV)
-
-
 def prior_draws(target: Target) -> Array | None:
     """Draw from the prior if it may have several modes, which a scan from one point would miss."""
-    model = target.model
-    kinds = ("Mixture", "Custom", "Interpolated", "Hurdle")
-    if not any(kind in family(target, v) for v in target.variables for kind in kinds):
+    rvs = [target.model.values_to_rvs[variable] for variable in target.variables]
+    if not any(map(may_be_multimodal, rvs)):
         return None
-    count = int(np.clip(ELEMENTS // max(1, target.space.size), 8, PRIOR_DRAWS))
-    drawn = [v for v in target.variables if not is_flat(target, v)]
+    count = int(np.clip(ELEMENTS // max(1, target.space.size), MIN_PRIOR_DRAWS, PRIOR_DRAWS))
+    drawn = [rv for rv in rvs if not is_flat(rv)]
     # A handwritten prior need not have a way to draw.
-    for chosen in (drawn, [v for v in drawn if not is_handwritten(target, v)]):
-        draw = initial_point_function(model, {model.values_to_rvs[v]: "prior" for v in chosen})
+    for chosen in (drawn, [rv for rv in drawn if not is_handwritten(rv)]):
+        draw = initial_point_function(target.model, dict.fromkeys(chosen, "prior"))
         with suppress(NotImplementedError):
-            x = np.array([target.space.flatten(draw(seed)) for seed in range(count)])
-            return x[np.isfinite(x).all(axis=1)] if chosen else None
+            x = np.full((count, target.space.size), np.nan)
+            for seed in range(count):
+                with suppress(ValueError):  # A parent's draw may be an invalid parameter.
+                    x[seed] = target.space.flatten(draw(seed))
+            x = x[np.isfinite(x).all(axis=1)]
+            return x if chosen and len(x) else None
     return None
 
 
@@ -73,20 +55,20 @@ def reference_density(
 ) -> tuple[Independent, Array]:
     """Return a rough stand-in for the prior, and which coordinates' priors give no scale."""
     space = target.space
-    centre, scale = start.copy(), np.full(space.size, 2.0)
+    centre, scale = start.copy(), np.full(space.size, DEFAULT_SCALE)
     boxed, unbounded = np.zeros(space.size, bool), np.zeros(space.size, bool)
     for variable, where in zip(target.variables, space.slices, strict=True):
-        term = target.terms.get(target.model.values_to_rvs[variable])
+        rv = target.model.values_to_rvs[variable]
+        term = target.terms.get(rv)
         if variable.name in space.angles:
             centre[where], scale[where], boxed[where] = 0.0, np.pi, True
-        elif is_flat(target, variable):
+        elif is_flat(rv):
             unbounded[where] = True
         else:
             if term is not None and not calls_user_code([term]) and where.stop > where.start:
-                centre[where], scale[where], boxed[where] = _Scan(
-                    target, term, start, where
-                ).extent()
-            unbounded[where] = is_handwritten(target, variable) & ~boxed[where]
+                profile = _PriorProfile(target, term, start, where)
+                centre[where], scale[where], boxed[where] = profile.extent()
+            unbounded[where] = is_handwritten(rv) & ~boxed[where]
     if draws is not None and len(draws):
         low, high = np.quantile(draws, [0.02, 0.98], axis=0)
         wider = (high - low > 4 * scale) & ~boxed
@@ -99,7 +81,7 @@ def reference_density(
     return Independent(centre, scale, boxed), unbounded
 
 
-class _Scan:
+class _PriorProfile:
     """One variable's own prior, along each of its coordinates."""
 
     def __init__(self, target: Target, term: Variable, start: Array, where: slice) -> None:
@@ -107,6 +89,7 @@ class _Scan:
         self.size = where.stop - where.start
         self.elementwise = static_size(term) == self.size
         self.integer = bool(target.space.is_integer[where.start])
+        self.transformed = bool(target.space.is_transformed[where.start])
         affordable = int(np.clip(ELEMENTS // (16 * max(1, self.size)), 3, SCANNED))
         self.count = self.size if self.elementwise else min(self.size, affordable)
         self.own = target.space.restricted(np.array([where.start]))
@@ -139,14 +122,13 @@ class _Scan:
         terms = self.target.evaluate(self.program, values, shape, (Exception,))
         return np.where(np.isfinite(terms), terms, -np.inf)
 
-    def extent(self) -> tuple[Array, Array, Array]:
-        start = self.start[self.where][: self.count]
-        # Beyond this, a transformed value overflows in most models.
-        transformed = self.target.space.is_transformed[self.where.start]
-        offsets = _OFFSETS[np.abs(_OFFSETS) < (40 if transformed else np.inf)]
+    def _around_peak(self) -> tuple[Array, Array, Array]:
+        """Return values on both sides of each coordinate's peak, their logps, and their unit."""
+        limit = MAX_TRANSFORMED_OFFSET if self.transformed else np.inf
+        offsets = _OFFSETS[np.abs(_OFFSETS) < limit]
         offsets = np.unique(np.rint(offsets)) if self.integer else offsets
-        peak, columns, unit = start, np.arange(self.count), np.ones(self.count)
-        for _ in range(5):
+        peak, unit = self.start[self.where][: self.count], np.ones(self.count)
+        for _ in range(MAX_SCANS):
             values = peak + unit * offsets[:, None]
             logps = self.logps(values)
             middle = logps[len(offsets) // 2]
@@ -154,26 +136,33 @@ class _Scan:
             inside = logps >= logps.max(axis=0) - DROP
             # A prior may be wider than the longest offset, or narrower than the shortest.
             is_wider, is_narrower = inside[0] | inside[-1], inside.sum(axis=0) == 1
-            zoom = (1 * is_wider - is_narrower) * (np.isfinite(middle) & ~higher)
-            zoom *= not (transformed or self.integer)
-            if not higher.any() and not zoom.any():
+            can_zoom = np.isfinite(middle) & ~higher & (not (self.transformed or self.integer))
+            zooms = can_zoom & (is_wider != is_narrower)
+            if not higher.any() and not zooms.any():
                 break
-            unit *= ZOOM**zoom
-            peak = np.where(higher, values[logps.argmax(axis=0), columns], peak)
-        first, last = inside.argmax(axis=0), len(offsets) - 1 - inside[::-1].argmax(axis=0)
-        endless = ((first == 0) | (last == len(offsets) - 1)) & ~np.isinf(middle)
+            unit *= np.where(zooms, np.where(is_wider, ZOOM, 1 / ZOOM), 1.0)
+            peak = np.where(higher, values[logps.argmax(axis=0), np.arange(self.count)], peak)
+        return values, logps, unit
+
+    def extent(self) -> tuple[Array, Array, Array]:
+        """Return each coordinate's centre and scale, and whether they are those of a box."""
+        start, columns = self.start[self.where][: self.count], np.arange(self.count)
+        values, logps, unit = self._around_peak()
+        middle, inside = logps[len(logps) // 2], logps >= logps.max(axis=0) - DROP
+        first, last = inside.argmax(axis=0), len(logps) - 1 - inside[::-1].argmax(axis=0)
+        endless = ((first == 0) | (last == len(logps) - 1)) & ~np.isinf(middle)
         low, high = values[first, columns], values[last, columns]
         centre, scale = (low + high) / 2, np.maximum((high - low) / 3, 1e-9 * np.minimum(unit, 1))
         boxed = np.zeros(self.count, bool)
         if self.integer:
             low, high = (self._edge(values, logps, side) for side in (1, -1))
-            boxed = high - low < np.maximum(30, 8 * scale)
+            boxed = high - low < np.maximum(MAX_BOX, 8 * scale)
             centre = np.where(boxed, (low + high) / 2, centre)
             scale = np.where(boxed, (high - low + 1) / 2, np.maximum(scale, 1.0))
         blind = endless | np.isinf(logps).all(axis=0)
-        centre, scale = np.where(blind, start, centre), np.where(blind, 2.0, scale)
-        if transformed:
-            scale = np.minimum(scale, 5.0)
+        centre, scale = np.where(blind, start, centre), np.where(blind, DEFAULT_SCALE, scale)
+        if self.transformed:
+            scale = np.minimum(scale, MAX_TRANSFORMED_SCALE)
         boxed &= ~blind
         # Coordinates that were not scanned share a box that all the others have.
         is_shared = boxed.all() and not (np.ptp(centre) or np.ptp(scale))

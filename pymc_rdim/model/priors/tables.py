@@ -1,10 +1,10 @@
 """A prior that looks its own value up in a table has no mass outside that table."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc.distributions.custom import CustomDistRV
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.traversal import ancestors
 
@@ -14,12 +14,12 @@ from pymc_rdim.compat import index_of
 _LOOKUPS = ("Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1")
 
 
-def is_foreign(rv: Variable) -> bool:
-    """Say whether a prior's logp was written outside PyMC, and so may not check its support."""
-    op = rv.owner.op
-    return isinstance(op, CustomDistRV) or not type(op).__module__.startswith(
-        ("pymc.", "pytensor.")
-    )
+def _axes_indexed(entry: Any) -> int:
+    """Count the axes of a table that one entry of an index uses up."""
+    if getattr(entry, "dtype", "") == "bool":
+        return entry.ndim
+    is_new_axis = "NoneType" in repr(getattr(entry, "type", ""))
+    return 0 if is_new_axis else 1
 
 
 def within_tables(term: Variable, value: Variable) -> Variable:
@@ -42,9 +42,7 @@ def within_tables(term: Variable, value: Variable) -> Variable:
                 index[i] = pt.switch((entry >= lowest) & (entry < length), entry % length, length)
                 outside = pt.full_like(table[(*[slice(None)] * axis, slice(1))], np.nan)
                 table = pt.concatenate([table, outside], axis=axis)
-            axis += (
-                entry.ndim if dtype == "bool" else "NoneType" not in repr(getattr(entry, "type", 0))
-            )
+            axis += _axes_indexed(entry)
         if table is new(node.inputs[0]):
             return None
         return [pt.specify_shape(table[tuple(index)], node.outputs[0].type.shape)]
