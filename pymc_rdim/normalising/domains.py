@@ -17,8 +17,9 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable, equal_computations
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import graph_inputs, toposort
+from pytensor.tensor.shape import Shape, Shape_i
 
-from pymc_rdim.backend.graph import all_nodes, core_op
+from pymc_rdim.backend.graph import all_nodes, core_op, is_dense
 from pymc_rdim.model.priors import laws
 from pymc_rdim.model.priors.laws import fixed_value, kind, names
 
@@ -98,10 +99,16 @@ def suspects(model: pm.Model, law: Variable) -> list[Variable] | None:
         law = laws.inside(law)
     parts = list(laws.nested(law))
     is_truncated = any(kind(part) == "TruncatedRV" for part in parts)
+    is_mixture = any(kind(part) == "MixtureRV" for part in parts)
     for part in parts:
         if kind(part) == "Scan":
             prover.enter(part)
         for parameter, domain in _requirements(part):
+            # Had a fixed parameter failed its check, the model would have no density anywhere.
+            # A mixture would, though: it survives a component whose scale is zero.
+            is_checked = model.check_bounds and not (is_mixture and domain == POSITIVE)
+            if is_checked and prover.is_fixed(parameter):
+                continue
             # At the edge of such a domain the support shrinks, and a truncation may leave nothing.
             is_at_risk = is_truncated and domain in (AT_LEAST_ZERO, ZERO_TO_ONE)
             prover.require(parameter, Fact.FIXED if is_at_risk else domain)
@@ -148,10 +155,6 @@ class _Prover:
 
     def require(self, parameter: Variable, domain: Fact) -> None:
         """Prove that a parameter lies in a domain, or else add it to those unproved."""
-        self._propagate(parameter)
-        # Had a fixed parameter failed its check, the model would have no density anywhere.
-        if self._model.check_bounds and self._is_fixed(parameter):
-            return
         is_unchecked = domain is Fact.FIXED and not self._model.check_bounds
         if is_unchecked or domain not in self.facts(parameter):
             self.unproved.append(parameter)
@@ -170,7 +173,12 @@ class _Prover:
         self._propagate(value)
         return self._known[value] if value in self._known else _of_fixed(value)
 
-    def _is_fixed(self, value: Variable) -> bool:
+    def is_fixed(self, value: Variable) -> bool:
+        """Say whether a value depends on no free variable."""
+        self._propagate(value)
+        return self._is_known_fixed(value)
+
+    def _is_known_fixed(self, value: Variable) -> bool:
         return Fact.FIXED in self._known.get(value, Fact.FIXED)
 
     def _propagate(self, value: Variable) -> None:
@@ -180,7 +188,7 @@ class _Prover:
                 self._known[leaf] = self._of_parent(self._free[leaf.name])
         for node in toposort([value], blockers=self._known):
             for output in node.outputs:
-                if not all(map(self._is_fixed, laws.operands(output))):
+                if not all(map(self._is_known_fixed, laws.operands(output))):
                     self._known[output] = self._of_result(output)
 
     def _of_result(self, value: Variable) -> Fact:
@@ -213,6 +221,8 @@ class _Prover:
         facts = REAL | Fact.NONZERO | Fact.SMOOTH
         for step in laws.steps_of(self._model.rvs_to_transforms[rv])[:1]:
             facts |= _OF_TRANSFORM.get(step.name, Fact.NOTHING)
+            if getattr(step, "positive", False):  # An ordered transform may be.
+                facts |= POSITIVE
             if hasattr(step, "args_fn"):
                 facts |= self._between(*step.args_fn(*laws.law_of(self._model, rv).owner.inputs))
         return facts
@@ -224,10 +234,12 @@ class _Prover:
 
 
 def _of_fixed(value: Variable) -> Fact:
-    """Read the facts from a value's numbers. A shape has none here, but is as good as fixed."""
+    """Read the facts from a value's numbers. One made from a shape has none here: it is a size."""
     facts = Fact.FIXED | Fact.SMOOTH
     numbers = fixed_value(value) if hasattr(value.type, "dtype") else None
-    if not isinstance(numbers, np.ndarray | np.generic):
+    if numbers is None and any(isinstance(node.op, Shape | Shape_i) for node in toposort([value])):
+        return facts | POSITIVE
+    if numbers is None or not is_dense(value):
         return facts | REAL
     holds = {
         Fact.DEFINED: ~np.isnan(numbers),
@@ -346,7 +358,8 @@ def _of_power(value: Variable, operands: Sequence[Fact]) -> Fact:
 def _of_matrix_product(value: Variable, operands: Sequence[Fact]) -> Fact:
     """Know LLᵀ for a covariance."""
     left, right = value.owner.inputs
-    is_transpose = right.owner is not None and getattr(right.owner.op, "is_matrix_transpose", False)
+    order = getattr(right.owner.op, "new_order", ()) if right.owner else ()
+    is_transpose = [*order] == [*range(left.ndim - 2), left.ndim - 1, left.ndim - 2]
     is_gram = is_transpose and right.owner.inputs[0] is left and Fact.SMOOTH in operands[0]
     return REAL | Fact.COVARIANCE if is_gram else REAL
 

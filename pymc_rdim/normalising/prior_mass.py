@@ -8,7 +8,6 @@ probability zero, and the prior stays as it was declared.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,12 +22,11 @@ from pymc_rdim.fit.fit import fit
 from pymc_rdim.model.posterior import as_problem
 from pymc_rdim.model.priors import laws
 from pymc_rdim.model.priors.kinds import is_imputed
-from pymc_rdim.model.priors.laws import fixed_value, kind, steps_of
 from pymc_rdim.model.priors.rough_prior import reference_density
 from pymc_rdim.model.target import Target
 from pymc_rdim.normalising import domains
-from pymc_rdim.normalising.constants import CONSTRAINED, ROUNDING_ERROR, Gap, log_constant
-from pymc_rdim.normalising.support_mass import is_default, log_in_dtype, log_support_mass
+from pymc_rdim.normalising.constants import ROUNDING_ERROR, Gap
+from pymc_rdim.normalising.known import known_constant
 from pymc_rdim.normalising.validity import Validity
 from pymc_rdim.numerics import Array, Rng, log_sum_exp, normalise
 
@@ -92,56 +90,6 @@ def prior_mass(target: Target, density: Density) -> PriorMass:
 
 def _gaps(found: dict[Variable, _Constant]) -> dict[str, Gap]:
     return {rv.name: value for rv, (value, _) in found.items() if isinstance(value, Gap)}
-
-
-def known_constant(model: pm.Model, rv: Variable, point: Point) -> float | Gap:
-    """Return the log integral of a variable's term over the values that it can take."""
-    law, value = laws.law_of(model, rv), model.rvs_to_values[rv]
-    steps, is_free = steps_of(model.rvs_to_transforms.get(rv)), rv in model.free_RVs
-    shape = point[value.name].shape if is_free else np.shape(fixed_value(value))
-    is_wrapper = kind(law) in ("MinibatchRandomVariable", "PartialObservedRV")
-    bare = law.owner.inputs[0] if is_wrapper else laws.unwrapped(law)
-    if _is_rescaled(law, shape):
-        return Gap.UNKNOWN
-    # PyMC gives a multivariate density whole to the observed part.
-    if kind(law) == "PartialObservedRV" and bare.owner.op.ndim_supp:
-        if is_free:
-            return 0.0
-        shape = np.shape(fixed_value(law.owner.inputs[1]))
-    constant = log_constant(bare)
-    if isinstance(constant, Gap):
-        return Gap.UNKNOWN if constant is Gap.IMPROPER and not is_free else constant
-    if constant:
-        constant *= prod(shape[: bare.ndim - bare.owner.op.ndim_supp])
-    if is_free:
-        allowed = _log_allowed(law, bare, shape, steps)
-        return allowed if isinstance(allowed, Gap) else constant + allowed
-    is_cut = kind(law) == "PartialObservedRV" and _is_constrained(law)
-    return Gap.UNKNOWN if steps or is_cut else constant
-
-
-def _is_rescaled(law: Variable, shape: tuple[int, ...]) -> bool:
-    """Say whether a ``total_size`` differs from the size of the data."""
-    totals = map(
-        fixed_value, law.owner.inputs[1:] if kind(law) == "MinibatchRandomVariable" else []
-    )
-    return any(total not in (None, n) for total, n in zip(totals, shape or [1], strict=False))
-
-
-def _is_constrained(law: Variable) -> bool:
-    return any(kind(part) in CONSTRAINED for part in laws.nested(law))
-
-
-def _log_allowed(
-    law: Variable, bare: Variable, shape: tuple[int, ...], steps: Sequence[Any]
-) -> float | Gap:
-    """Return a prior's log support mass, under its transforms or in its dtype."""
-    if _is_constrained(law):
-        is_on_surface = len(steps) == 1 and is_default(steps[0], bare)
-        return 0.0 if is_on_surface else Gap.UNKNOWN
-    is_real = law.dtype.startswith("float")
-    allowed = log_support_mass(law, shape, steps) if is_real or steps else log_in_dtype(bare, shape)
-    return Gap.RESTRICTED if allowed is None else allowed
 
 
 def _fitted_sampler(part: Target, rng: Rng) -> tuple[Sampler, float]:
@@ -238,25 +186,37 @@ class _Estimator:
         """Bound the probability that a prior's parameters are invalid, if that is negligible."""
         law = laws.law_of(self._model, rv)
         suspects = domains.suspects(self._model, law)
-        if suspects is not None and domains.is_recursive(law):
-            return Gap.RESTRICTED
-        if not suspects:
+        if suspects is None:
             return 0.0
+        if domains.is_recursive(law):
+            return Gap.RESTRICTED
+        if not suspects:  # The doubt is about fixed parameters, so one point settles it.
+            return 0.0 if Validity(self._target, rv)({}).all() else Gap.RESTRICTED
         above = self._with_ancestors(suspects)
         if calls_user_code(self._target.terms[v] for v in [rv, *above]):
             return Gap.UNKNOWN
+        return self._screened(rv, above)
+
+    def _screened(self, rv: Variable, above: list[Variable]) -> float | Gap:
+        """Find that bound by importance sampling from the rough prior, which needs no fit."""
         part, is_valid = self._part(above, self._target.point), Validity(self._target, rv)
         count = int(np.clip(SCREEN_SECONDS / (is_valid.cost + part.cost), *SCREEN_DRAWS))
         rng = np.random.default_rng(0)
         rough, _ = reference_density(part, part.space.flatten(part.point))
         x, log_weights = _sampler(part, part.log_density, rough, rng)(count)
         weights = normalise(log_weights)
-        one_draw = float(weights @ weights)
-        if not one_draw < 1 / MIN_SCREEN_ESS:
+        ess = 1 / float(weights @ weights)
+        if not ess > MIN_SCREEN_ESS:
             return Gap.RESTRICTED
         x, weights = x[weights > 0], weights[weights > 0]
-        invalid = float(weights[~is_valid(_columns(part, x))].sum())
-        return invalid + one_draw if invalid < WANTED_ERROR / 2 else Gap.RESTRICTED
+        columns = _columns(part, x)
+        if laws.parts(laws.law_of(self._model, rv)):
+            # A component's fault may show only at values in its own support.
+            name, rows = self._model.rvs_to_values[rv].name, rng.choice(len(self._typical), len(x))
+            columns[name] = _columns(self._target, self._typical)[name][rows]
+        invalid = float(weights[~is_valid(columns)].sum())
+        # About one effective draw's worth may have gone unseen.
+        return invalid + 1 / ess if invalid < WANTED_ERROR / 2 else Gap.RESTRICTED
 
     def _part(self, rvs: list[Variable], point: Point) -> Target:
         values = [self._model.rvs_to_values[rv] for rv in rvs]

@@ -53,14 +53,13 @@ def log_support_mass(law: Variable, shape: tuple[int, ...], steps: Sequence[Any]
     steps = steps[:-1] if order else steps
     bare = laws.unwrapped(law)
     # A transposition moves the axes that the parameters and the order refer to.
-    is_aligned = not any(laws.kind(part) == "DimShuffle" for part in [law, *laws.parts(law)])
+    is_aligned = "DimShuffle" not in map(laws.kind, [law, *laws.parts(law)])
     if not steps or (len(steps) == 1 and is_default(steps[0], bare)):
         if not order:
             return 0.0
         if is_aligned and not order.positive and _is_exchangeable(bare):
             return -prod(shape[:-1]) * lgamma(shape[-1] + 1)
-    is_elementwise = getattr(bare.owner.op, "ndim_supp", None) == 0 and is_aligned
-    if not is_elementwise or any(type(step) not in _MONOTONE for step in steps):
+    if not (is_aligned and _has_elementwise_cdf(bare, steps)):
         return None
 
     def cdf(grid: Array) -> Array | None:
@@ -72,6 +71,11 @@ def log_support_mass(law: Variable, shape: tuple[int, ...], steps: Sequence[Any]
     if not order:
         return _log_between(cdf(np.array([-_FAR, _FAR])))
     return _log_in_order(cdf, order, prod(shape))
+
+
+def _has_elementwise_cdf(law: Variable, steps: Sequence[Any]) -> bool:
+    is_univariate = getattr(law.owner.op, "ndim_supp", None) == 0
+    return is_univariate and all(type(step) in _MONOTONE for step in steps)
 
 
 def _log_in_order(cdf: Callable[[Array], Array | None], order: Any, size: int) -> float | None:

@@ -1,18 +1,19 @@
-"""Where a distribution's parameters are invalid, found by evaluating its density.
+"""Where a distribution's parameters are invalid, found by evaluating its term.
 
-PyMC gives −inf both for an invalid parameter and for a value outside the support. Here a failed
-check gives NaN instead. That tells the two apart, shows through a mixture's sum, and joins the
-parameters that are NaN themselves. A handwritten logp need have no checks, so −inf counts there.
+PyMC gives −inf both for an invalid parameter and for a value outside the support, and a mixture
+hides one component's −inf. So its checks are evaluated themselves. What they do not cover, such as
+a mean that is NaN or a truncation that leaves nothing, shows as a logp of NaN or +inf.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import toposort
 
-from pymc_rdim.backend.graph import Simplifier, rebuilt
+from pymc_rdim.backend.graph import Simplifier
 from pymc_rdim.model.priors.laws import has_own_logp, law_of, nested
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
@@ -30,10 +31,13 @@ class Validity:
     def __init__(self, target: Target, rv: Variable) -> None:
         self._target = target
         self._is_handwritten = any(map(has_own_logp, nested(law_of(target.model, rv))))
-        (inlined,) = Simplifier(keep_symbolic=True)([target.written[rv]])
-        (term,) = rebuilt([inlined], _nan_if_failed)
-        self._program = target.program(target.prepare([term.sum()]))
-        self({})
+        (term,) = Simplifier(keep_symbolic=True)([target.written[rv]])
+        checks = [node for node in toposort([term]) if isinstance(node.op, CheckParameterValue)]
+        logp = term.sum()
+        for condition in (condition for check in checks for condition in check.inputs[1:]):
+            logp = pt.switch(pt.as_tensor(condition), logp, np.nan)
+        self._program = target.program(target.prepare([logp]))
+        self({})  # A program knows its cost once it has run.
         self.cost = 1e-9 * self._program.cost
 
     def __call__(self, columns: Mapping[str, Array]) -> Array:
@@ -45,14 +49,5 @@ class Validity:
         ]
         # These points may be far beyond any that the user had in mind: one that raises is invalid.
         logp = target.evaluate(self._program, values, (), (Exception,))
+        # A handwritten logp need have no checks, so its −inf may mean either.
         return np.isfinite(logp) if self._is_handwritten else logp < np.inf
-
-
-def _nan_if_failed(node: Apply, new: Callable[[Variable], Variable]) -> Sequence[Variable] | None:
-    if not isinstance(node.op, CheckParameterValue):
-        return None
-    value, *conditions = map(new, node.inputs)
-    if not value.dtype.startswith("float"):
-        return None
-    passes = pt.all([pt.as_tensor(condition) for condition in conditions])
-    return [pt.switch(passes, value, np.array(np.nan, value.dtype))]

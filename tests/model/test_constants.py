@@ -15,7 +15,7 @@ from pymc_rdim.model.priors.laws import fixed_value
 from pymc_rdim.model.target import Target
 from pymc_rdim.model.variables import value_variables
 from pymc_rdim.normalising.constants import Gap
-from pymc_rdim.normalising.prior_mass import known_constant
+from pymc_rdim.normalising.known import known_constant
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -93,6 +93,7 @@ PROVED = {
     "overdispersed": lambda: pm.NegativeBinomial(
         "x", mu=pt.exp(pm.Normal("m", shape=200)), alpha=pm.HalfNormal("a")
     ),
+    "standardised": lambda: pm.Normal("x", ((z := pm.Normal("z", shape=200)) - z.mean()) / z.std()),
     "floored": scaled_by(lambda: pm.Normal("s").clip(0.01, 9)),
     "correlated": correlated,
     "likelihood": lambda: pm.Normal("y", 0, pm.Normal("s", 1, 1), observed=[1.0]),
@@ -188,6 +189,12 @@ LOSSES = {
         lambda: pm.Truncated("x", pm.Poisson.dist(pm.Binomial("m", 2, 0.5)), lower=1),
         3 / 4,
     ),
+    "past a hurdle": (lambda: pm.HurdlePoisson("x", 0.5, pm.Normal("m", 1, 1)), (1 + PHI(1)) / 2),
+    "empty component": (
+        lambda: pm.HurdlePoisson("x", 0.5, pm.Binomial("m", 2, 0.5), initval=0),
+        7 / 8,  # When the mean is zero, the half that is past the hurdle is lost.
+    ),
+    "no width": (lambda: pm.Mixture("x", [0.25, 0.75], [NORMAL(0, 0), NORMAL()]), 3 / 4),
     "own past": (walk(lambda x, scale: NORMAL(pt.sqrt(x), 1 + 0 * scale)), PHI(1)),
     "folded vector": (
         lambda: pm.CustomDist(

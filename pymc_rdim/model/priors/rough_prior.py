@@ -7,6 +7,7 @@ only a logp.
 from contextlib import suppress
 
 import numpy as np
+from pymc.exceptions import TruncationError
 from pytensor.graph.basic import Variable
 
 from pymc_rdim.backend.graph import calls_user_code, static_size
@@ -37,10 +38,10 @@ def prior_draws(target: Target) -> Array | None:
         return None
     count = int(np.clip(ELEMENTS // max(1, target.space.size), MIN_PRIOR_DRAWS, PRIOR_DRAWS))
     drawn = [rv for rv in rvs if not is_flat(rv)]
-    # A handwritten prior need not have a way to draw.
+    # A handwritten prior need not have a way to draw, and a truncated one may give up.
     for chosen in (drawn, [rv for rv in drawn if not is_handwritten(rv)]):
         draw = initial_point_function(target.model, dict.fromkeys(chosen, "prior"))
-        with suppress(NotImplementedError):
+        with suppress(NotImplementedError, TruncationError):
             x = np.full((count, target.space.size), np.nan)
             for seed in range(count):
                 with suppress(ValueError):  # A parent's draw may be an invalid parameter.
