@@ -10,13 +10,15 @@ import pymc as pm
 
 from pymc_rdim.exact.paths import weigh
 from pymc_rdim.results import statistics
+from pymc_rdim.results.data import refuse_other_data
 from pymc_rdim.results.evidence import Evidence, evidence_of, ranking
 from pymc_rdim.runs.fitted import numerics
 from pymc_rdim.runs.hints import flat_draws
 from pymc_rdim.sampling import origins, sample
 
-WITNESS_DRAWS = 200
-MAX_STRAY_SHARE = 0.01
+CHECKED_DRAWS = 200
+OUTLIER_WEIGHT = 20  # A given draw is an outlier if it weighs this much more than any new one.
+MAX_OUTLIER_SHARE = 0.01
 
 
 def log_marginal_likelihood(idata: Any, *, model: Any = None, **options: Any) -> Evidence:
@@ -45,7 +47,7 @@ def log_marginal_likelihood(idata: Any, *, model: Any = None, **options: Any) ->
     Raises
     ------
     ValueError
-        If a prior is improper, or the run needs ``model``.
+        If a prior is improper, the run needs ``model``, or the model's data are not the run's.
     """
     if model is None and options:
         raise TypeError(f"{next(iter(options))}= is for a new fit, and needs model= too.")
@@ -98,11 +100,12 @@ def _estimated(idata: Any, model: Any, usage: str, options: dict[str, Any]) -> t
     model = getattr(getattr(model, "backend", None), "model", model)
     if not isinstance(model, pm.Model):
         raise TypeError(f"The model must be PyMC's, or a fitted one of Bambi's: {usage}.")
+    refuse_other_data(idata, model)
     free = [rv.name for rv in model.free_RVs]
     defaults: dict[str, Any] = {"chains": 2, "random_seed": 0, "var_names": free}
     run = sample(model=model, initvals=idata, **defaults | options)
     evidence = evidence_of(run)
-    if (share := _stray_share(idata, run)) > MAX_STRAY_SHARE:
+    if (share := _outlier_share(idata, run)) > MAX_OUTLIER_SHARE:
         reason = (
             f"{share:.0%} of the given draws lie where the model has a high density that the new "
             "trials never reach, so a mode may be left out. Raise effort=, or check that the draws "
@@ -112,13 +115,13 @@ def _estimated(idata: Any, model: Any, usage: str, options: dict[str, Any]) -> t
     return run, evidence
 
 
-def _stray_share(idata: Any, run: Any) -> float:
+def _outlier_share(idata: Any, run: Any) -> float:
     """Return the share of the given draws that far outweigh all of the new run's.
 
     They can cast doubt on the estimate, but never vouch for it.
     """
     fitted = origins[id(run)]
-    x = flat_draws(fitted.target, idata.posterior, WITNESS_DRAWS)
+    x = flat_draws(fitted.target, idata.posterior, CHECKED_DRAWS)
     x, envelope = x[np.isfinite(x).all(axis=1)], fitted.envelope
     if not len(x):
         return 0.0
@@ -128,4 +131,4 @@ def _stray_share(idata: Any, run: Any) -> float:
         log_h = weigh(fitted.problem, envelope.density, envelope.path, x, rng)
         log_weights = fitted.problem.log_density(x) - log_h - envelope.log_c
     heaviest = max(float(run.sample_stats["rdim_log_weight"].max()), 0)
-    return float(np.mean(log_weights > heaviest + np.log(20)))
+    return float(np.mean(log_weights > heaviest + np.log(OUTLIER_WEIGHT)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,12 @@ from pymc_rdim.numerics import Array
 from pymc_rdim.results.plots import plot_trials
 from pymc_rdim.runs.fitted import fit_target
 from pymc_rdim.runs.hints import hints_from
+from pymc_rdim.runs.options import checked_options
 from pymc_rdim.sampling import origins
 from pymc_rdim.steps.rejection import RejectionIndependenceMH
+
+PLOTTED_TRIALS = 20_000
+MANY_COORDINATES, FEWER_TRIALS = 200, 2000  # So that a large model's plot is as quick.
 
 
 def fit_envelope(
@@ -58,10 +63,9 @@ def fit_envelope(
     model = pm.modelcontext(model)
     target = Target(model, value_variables(model, vars), None, compile_kwargs, executor)
     generator = np.random.default_rng(0 if rng is None else rng)
-    hints, head_start = hints_from(target, initvals)
-    return fit_target(
-        target, generator, None, None, hints, progressbar, effort, head_start=head_start
-    ).envelope
+    hints, draws = hints_from(target, initvals)
+    options = replace(checked_options(effort=effort), hints=hints, draws=draws)
+    return fit_target(target, generator, options, progressbar=progressbar).envelope
 
 
 def plot_envelope(
@@ -100,9 +104,8 @@ def plot_envelope(
             "Call plot_envelope(idata, step), with the step or its Envelope second. Only the "
             "object that pymc_rdim.sample returned needs neither; a copy or a saved run does."
         )
-    x = envelope.density.sample(
-        np.random.default_rng(0), 20_000 if envelope.space.size < 200 else 2000
-    )
+    count = PLOTTED_TRIALS if envelope.space.size < MANY_COORDINATES else FEWER_TRIALS
+    x = envelope.density.sample(np.random.default_rng(0), count)
     x, space = x[np.isfinite(x).all(axis=1)], envelope.space
     trials = dict(zip(space.names, space.split(x), strict=True))
     if any(name.endswith("__") for name in space.names):

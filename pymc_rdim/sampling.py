@@ -1,6 +1,7 @@
 """The direct driver: the same fit and chain as the step, with no loop over draws."""
 
 import logging
+import math
 import numbers
 import os
 import time
@@ -8,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,15 +26,22 @@ from pymc_rdim.model.recorded import Recorded
 from pymc_rdim.model.variables import value_variables
 from pymc_rdim.results.diagnostics import diagnose
 from pymc_rdim.results.problems import is_hybrid, rejection_problems
-from pymc_rdim.results.statistics import REJECTION
-from pymc_rdim.runs.fitted import Fitted, checked_log_c, fit_target, numerics
+from pymc_rdim.runs.fitted import Fitted, fit_target, numerics
 from pymc_rdim.runs.hints import hints_from
+from pymc_rdim.runs.options import MOST_SEEDS, checked_options
 from pymc_rdim.runs.resume import ResumableTarget
+from pymc_rdim.runs.run_statistics import mass_of_prior, run_statistics, sparing_the_draws
 from pymc_rdim.runs.stored_run import Chains, fit_once
 from pymc_rdim.steps.compat import filled_trace
-from pymc_rdim.steps.rejection import loaded, mass_of_prior, run_statistics
 
 _log = logging.getLogger("pymc.rdim")
+
+# One round advances a chain for about this long, so that progress shows and is stored.
+ROUND_SECONDS, LEAST_ROUND, WORKERS_ROUND = 0.25, 50, 512
+ROUND_NUMBERS = 2**20  # Its draws hold at most this many numbers.
+LEAST_DRAWS_FOR_ESS = 20
+# Short of target_ess, a run grows by nearly the shortfall, as the ESS is only an estimate.
+GROWTH_SHARE, LEAST_GROWTH, MOST_GROWTH = 0.9, 1.005, 4
 
 # The fit behind each result, by its id, for as long as it lives. It cannot be put in the result
 # itself, which must stay fit to save.
@@ -105,15 +114,19 @@ def sample(
     for name in unknown:
         remedy = _NOT_TAKEN.get(name, "help(pymc_rdim.sample) lists the arguments")
         raise TypeError(f"pymc_rdim.sample takes no {name}=: {remedy}.")
-    envelope, var_names = loaded(envelope), [var_names] if isinstance(var_names, str) else var_names
-    began, model, log_c = time.monotonic(), pm.modelcontext(model), checked_log_c(log_c)
+    began, options = time.monotonic(), checked_options(envelope, log_c, effort)
+    model = pm.modelcontext(model)
     draws, chains = _count("draws", draws), _count("chains", chains)
     target_ess = None if target_ess is None else _count("target_ess", np.ceil(target_ess))
     target = ResumableTarget(model, value_variables(model, None), None, compile_kwargs, executor)
     if max_evaluations is not None:
         target.budget = _count("max_evaluations", max_evaluations)
-    (hints, head_start), recorded = hints_from(target, initvals), Recorded(target, var_names)
-    seed = None if random_seed is None else int(np.random.default_rng(random_seed).integers(2**62))
+    hints, given_draws = hints_from(target, initvals)
+    options = replace(options, hints=hints, draws=given_draws)
+    recorded = Recorded(target, [var_names] if isinstance(var_names, str) else var_names)
+    seed = None
+    if random_seed is not None:
+        seed = int(np.random.default_rng(random_seed).integers(MOST_SEEDS))
     with ExitStack() as stack:
         try:
             store = None
@@ -121,15 +134,8 @@ def sample(
                 store = stack.enter_context(target.resumed(checkpoint, seed))
                 seed = store.header["seed"]
             fit_rng, *rngs = np.random.default_rng(seed).spawn(chains + 1)
-
-            def fit(given: Any) -> Fitted:
-                options = given, log_c, hints, progressbar, effort, envelope is None
-                return fit_target(target, fit_rng, *options, head_start)
-
-            if store and envelope is None:
-                fitted = fit_once(store, fit, log_c, [x for x in hints if np.isfinite(x).all()])
-            else:
-                fitted = fit(envelope)
+            fit = partial(fit_target, target, fit_rng, progressbar=progressbar)
+            fitted = fit_once(store, target, options, fit) if store else fit(options)
             run = _Run(fitted, recorded, rngs, store)
             stack.enter_context(numerics(target))
             run.sample(draws, target_ess, progressbar, resumable=checkpoint is not None)
@@ -142,19 +148,27 @@ def sample(
                 "was spent."
             ) from None
     columns, stats = run.values(recorded.wanted), run.statistics()
-    constants = run_statistics(fitted, mass_of_prior(fitted), envelope, log_c)
+    constants = run_statistics(fitted, mass_of_prior(fitted), options)
     stats |= {name: np.full(stats["lp"].shape, value) for name, value in constants.items()}
     variables = list(recorded.wanted.values())
     trace = filled_trace(model, variables, columns, stats, time.monotonic() - began)
-    idata = pm.to_inference_data(trace, model=model, **(idata_kwargs or {}))
+    idata = _converted(trace, model, idata_kwargs)
     idata.sample_stats.attrs["evaluations"] = target.evaluations
     origins[id(idata)] = fitted
     weakref.finalize(idata, origins.pop, id(idata))
-    # Where local moves make the draws, only the draws themselves can show a problem.
-    if rejection_problems(stats) or is_hybrid(stats):
-        for message in diagnose(idata).problems:
-            _log.warning(message)
+    with sparing_the_draws("The run could not be checked for problems"):
+        # Where local moves make the draws, only the draws themselves can show a problem.
+        if rejection_problems(stats) or is_hybrid(stats):
+            for message in diagnose(idata).problems:
+                _log.warning(message)
     return idata
+
+
+def _converted(trace: Any, model: pm.Model, idata_kwargs: dict[str, Any] | None) -> Any:
+    if idata_kwargs:
+        with sparing_the_draws("idata_kwargs is ignored"):
+            return pm.to_inference_data(trace, model=model, **idata_kwargs)
+    return pm.to_inference_data(trace, model=model)
 
 
 def _count(name: str, value: Any) -> int:
@@ -181,7 +195,7 @@ class _Run:
         columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeRemainingColumn()
         count, wanted = self._count, draws
         if target_ess is not None:
-            wanted = max(20, -(-target_ess // count))
+            wanted = max(LEAST_DRAWS_FOR_ESS, math.ceil(target_ess / count))
         try:
             with Progress(*columns, console=Console(stderr=True), disable=not progressbar) as bar:
                 task = bar.add_task("Sampling", total=wanted * count)
@@ -207,9 +221,11 @@ class _Run:
         problem, target = self._fitted.problem, self._fitted.target
         trials = self._fitted.envelope.report.trials_per_draw
         most = (
-            512
+            WORKERS_ROUND
             if target.evaluator.workers
-            else problem.affordable(0.25 / trials, 50, 2**20 / problem.size)
+            else problem.affordable(
+                ROUND_SECONDS / trials, LEAST_ROUND, ROUND_NUMBERS / problem.size
+            )
         )
         affordable = (target.budget - target.evaluations) / (2 * trials * self._count)
         # Burn-in goes with the first batch, as workers would idle through one of its own.
@@ -229,19 +245,14 @@ class _Run:
         shortfall = target_ess / np.min(sizes[np.isfinite(sizes)], initial=np.inf)
         if shortfall <= 1:
             return self._length
-        return int(np.ceil(self._length * min(1.005 + 0.9 * (shortfall - 1), 4)))
+        growth = min(LEAST_GROWTH + GROWTH_SHARE * (shortfall - 1), MOST_GROWTH)
+        return math.ceil(self._length * growth)
 
     def values(self, names: Iterable[str]) -> Draws:
         return _joined(self._values[: len(self._statistics)], names)
 
     def statistics(self) -> Draws:
-        # Draws that an earlier release stored lack the statistics that were added since.
-        kinds = REJECTION | {name: v.dtype.type for name, v in self._statistics[-1][0].items()}
-        for batch in (batch for batches in self._statistics for batch in batches):
-            for name in kinds.keys() - batch.keys():
-                is_float = np.dtype(kinds[name]).kind == "f"
-                batch[name] = np.full(len(batch["lp"]), np.nan if is_float else 0, kinds[name])
-        return _joined(self._statistics, kinds)
+        return _joined(self._statistics, self._statistics[-1][0])
 
 
 def _joined(rounds: list[list[Draws]], names: Iterable[str]) -> Draws:

@@ -15,7 +15,7 @@ import pytest
 
 from pymc_rdim import Envelope
 from pymc_rdim.fit.envelope import TAGS
-from tests.calls.test_checkpoint import WITNESSES, act_as_a_later_release
+from tests.calls.test_checkpoint import SPOT_CHECKS, act_as_a_later_release
 from tests.calls.test_populations import population
 from tests.support import Recorder, assert_mean, drive, simulator_model, values
 
@@ -45,7 +45,7 @@ def test_checkpoint_version_1(tmp_path, caplog):
     np.testing.assert_array_equal(
         values(resume(path, again := Recorder(), 300), "x"), values(idata, "x")
     )
-    assert len(again.seen) <= WITNESSES
+    assert len(again.seen) <= SPOT_CHECKS
     assert path.read_bytes() == (STORED / "checkpoint_v1.db").read_bytes()
 
 
@@ -72,7 +72,7 @@ def test_version_1_saves_the_calls_that_are_asked_for_again(tmp_path, caplog):
     )
     used = int(re.search(r"(\d+) of its", caplog.text)[1])
     assert used > 0.7 * len(fresh.seen)
-    assert 0 < len(resumed.seen) + used - len(fresh.seen) < WITNESSES
+    assert 0 < len(resumed.seen) + used - len(fresh.seen) < SPOT_CHECKS
 
 
 def test_version_1_is_refused_once_a_failure_turns_out_mended(tmp_path):
@@ -89,10 +89,10 @@ def test_checkpoint_version_2_saves_its_fit_and_draws_under_another_release(tmp_
     act_as_a_later_release(monkeypatch)
     path = shutil.copy(STORED / "checkpoint_v2.db", tmp_path)
     stored = resume(path, checks := Recorder(), 50)
-    assert len(checks.seen) <= 2 * WITNESSES < stored.sample_stats.attrs["evaluations"] / 10
+    assert len(checks.seen) <= 2 * SPOT_CHECKS < stored.sample_stats.attrs["evaluations"] / 10
     idata = resume(path, likelihood := Recorder(), 300)
     np.testing.assert_array_equal(values(idata, "x")[:, :50], values(stored, "x"))
-    assert len(likelihood.seen) < 1.1 * values(idata, "rdim_n_trials")[:, 50:].sum() + WITNESSES
+    assert len(likelihood.seen) < 1.1 * values(idata, "rdim_n_trials")[:, 50:].sum() + SPOT_CHECKS
     assert_mean(values(idata, "x")[..., 0], 0.9)
     with pytest.raises(ValueError, match="log density has changed"):
         resume(path, Recorder(centre=1.1), 50)

@@ -19,6 +19,7 @@ from pymc_rdim.calls.tasks import Row
 FORMAT = "pymc_rdim checkpoint"
 VERSION = 2
 COMMIT_SECONDS = 1.0
+LOCK_SECONDS = 0.5  # How long to wait for another run to release the file.
 PENDING_BYTES = 2**25  # Bulky results wait in the file, up to this, for the densities they give.
 
 # Each table ends in a checksum of the other columns.
@@ -28,6 +29,8 @@ _TABLES = {
     "pending": "key BLOB PRIMARY KEY, result BLOB",
     "records": "name TEXT PRIMARY KEY, json TEXT, arrays BLOB",
 }
+_VERSION_1_TABLES = {"header": "json TEXT", "results": "key BLOB PRIMARY KEY, npy BLOB"}
+_PRIMARY_CODE = 0xFF  # The part of SQLite's error code that names the kind of error.
 
 
 class Checkpoint:
@@ -57,7 +60,7 @@ class Checkpoint:
         self._committed, self._unsaved_seconds, self._room = time.monotonic(), 0.0, 0
         self.call_bytes = 0
         with self._explained():
-            self._database = sqlite3.connect(self.path, timeout=0.5)
+            self._database = sqlite3.connect(self.path, timeout=LOCK_SECONDS)
         try:
             self._lock_or_create(header)
             self.header = self._verified_header()
@@ -157,10 +160,15 @@ class Checkpoint:
         self._execute("PRAGMA locking_mode = EXCLUSIVE")
         if not self.path.stat().st_size:
             self._execute("PRAGMA auto_vacuum = FULL")
+        ((page_size,),) = self.query("PRAGMA page_size")
+        ((pages,),) = self.query("PRAGMA page_count")
+        # A run that is killed at once leaves one page. SQLite would also write over a shorter stub.
+        if self.path.stat().st_size % page_size:
+            raise self._damage("it is cut short")
         self._execute("BEGIN EXCLUSIVE")
-        if not [*self.query("SELECT name FROM sqlite_master")]:
+        if pages <= 1 and not [*self.query("SELECT name FROM sqlite_master")]:
             for table, columns in _TABLES.items():
-                self._execute(f"CREATE TABLE {table} ({columns}, crc INTEGER)")
+                self._execute(_definition(table, columns))
             self._insert("header", json.dumps({"format": FORMAT, "version": VERSION, **header}))
         self.commit()
 
@@ -168,7 +176,7 @@ class Checkpoint:
         if [*self.query("PRAGMA integrity_check")] != [("ok",)]:
             raise self._damage("its tables are inconsistent")
         rows = [*self.query("SELECT json, crc FROM header")]
-        if len(rows) != 1 or _crc(rows[0][:1]) != rows[0][1] or FORMAT not in rows[0][0]:
+        if len(rows) != 1 or _crc(rows[0][:1]) != rows[0][1] or FORMAT not in str(rows[0][0]):
             raise self._damage("its header is wrong")
         header = json.loads(rows[0][0])
         if header["version"] > VERSION:
@@ -176,23 +184,39 @@ class Checkpoint:
                 f"Cannot resume from {self.path}: format {header['version']} needs a newer "
                 "pymc_rdim. The file is untouched. Upgrade, or give checkpoint= another path."
             )
-        for table in _TABLES if header["version"] > 1 else ["results"]:
-            if any(_crc(row) != crc for *row, crc in self.query(f"SELECT * FROM {table}")):
-                raise self._damage("a checksum fails")
+        for table, columns in (_TABLES if header["version"] > 1 else _VERSION_1_TABLES).items():
+            self._verify_table(table, columns)
         if header["version"] > 1:
             ((self.call_bytes,),) = self.query("SELECT coalesce(max(bytes), 0) FROM calls")
         return header
 
+    def _verify_table(self, table: str, columns: str) -> None:
+        sql = "SELECT sql FROM sqlite_master WHERE type = 'table' AND name = ?"
+        if [*self.query(sql, table)] != [(_definition(table, columns),)]:
+            raise self._damage(f"its table of {table} is missing or altered")
+        # The checksum is of the bytes, which are the same if a blob has turned into text.
+        for name, kind, *_ in map(str.split, columns.split(",")):
+            sql = f"SELECT 1 FROM {table} WHERE typeof({name}) NOT IN ('null', ?)"
+            if [*self.query(sql, kind.lower())]:
+                raise self._damage("a value has the wrong type")
+        if any(_crc(row) != crc for *row, crc in self.query(f"SELECT * FROM {table}")):
+            raise self._damage("a checksum fails")
+
     def _damage(self, detail: object) -> ValueError:
         return self.refusal(f"it is damaged, or is no checkpoint of ours ({detail})")
+
+    def _is_writable(self) -> bool:
+        return all(os.access(path, os.W_OK) for path in (self.path, self.path.parent))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         """Turn SQLite's errors into ones that name the cause and the remedy."""
         try:
             yield
+        except UnicodeDecodeError as error:  # SQLite's own message quotes the damaged text.
+            raise self._damage("it holds unreadable text") from error
         except sqlite3.Error as error:
-            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            code = getattr(error, "sqlite_errorcode", 0) & _PRIMARY_CODE
             if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
                 raise ValueError(
                     f"The checkpoint {self.path} is locked: it is in use by another run or program."
@@ -205,12 +229,18 @@ class Checkpoint:
                     f"({error}). What was saved is safe. Free some space, or move the file, and "
                     "run again to resume.",
                 ) from error
-            if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM):
+            is_denied = code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM)
+            # A damaged header makes a file read-only too.
+            if is_denied or (code == sqlite3.SQLITE_READONLY and not self._is_writable()):
                 raise PermissionError(
                     f"Cannot write the checkpoint {self.path} ({error}). Make it and its folder "
                     "writable, or copy it to one that is."
                 ) from error
             raise self._damage(error) from error
+
+
+def _definition(table: str, columns: str) -> str:
+    return f"CREATE TABLE {table} ({columns}, crc INTEGER)"
 
 
 def _crc(row: Any) -> int:

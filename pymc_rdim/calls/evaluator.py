@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -13,13 +13,16 @@ from typing import Any
 import numpy as np
 
 from pymc_rdim.calls.checkpoint import Checkpoint
-from pymc_rdim.calls.spot_checks import Call, agree, nbytes, sketch, witnesses
+from pymc_rdim.calls.spot_checks import Call, agree, nbytes, sketch, spot_checks
 from pymc_rdim.calls.tasks import CallFailed, Row, Task, run_chunk
 from pymc_rdim.calls.workers import Workers, WorkersFailed
 from pymc_rdim.numerics import Array
 
 MEMORY_BYTES = 2**28  # Results of the user's code are forgotten, oldest first, past this.
 THREADED_SECONDS = 0.004  # Shorter batches do not repay starting threads, or a trip to a worker.
+MOST_THREADS = 8
+WORKERS_CHUNK = 32  # The rows in one call to a vectorised function, when workers share a batch.
+CALL_OVERHEAD_BYTES = 700  # What Python needs to remember a call, beyond its numbers.
 
 
 class NotStored(BaseException):
@@ -63,12 +66,15 @@ class Evaluator:
         self._names: dict[Hashable, str] = {}
         self._counts = Counter[str]()
         self._memory: OrderedDict[bytes, tuple[str, Call]] = OrderedDict()
-        self._witnesses: dict[str, list[Call]] = {}
+        self._spot_checks: dict[str, list[Call]] = {}
         self._bytes = 0
 
     def __getstate__(self) -> dict[str, Any]:
         # Functions travel with the programs that call them, so that a worker gets each once.
-        kept = {"_counts": self._counts, "_witnesses": self._witnesses or self._chosen_witnesses()}
+        kept = {
+            "_counts": self._counts,
+            "_spot_checks": self._spot_checks or self._chosen_spot_checks(),
+        }
         return Evaluator().__dict__ | kept
 
     def new_name(self, kind: str = "task") -> str:
@@ -103,33 +109,47 @@ class Evaluator:
         """Call one of `functions` for every row that has not been seen."""
         keys = [digest(name, row) for row in rows]
         store = self.checkpoint if name in self.stored and not self.forgetful else None
-        found: dict[bytes, Row | None] = {}
-        with _blameless():
-            for key, row in zip(keys, rows, strict=True):
-                if key in self._memory and not self.forgetful:
-                    found[key] = self._memory[key][1].result
-                elif store and key not in found:
-                    found[key] = store.get_call(key, name, row)
-        missing = list({key: i for i, key in enumerate(keys) if found.get(key) is None}.values())
+        found = {} if self.forgetful else self._recalled(name, keys, rows, store)
+        missing = list({key: i for i, key in enumerate(keys) if key not in found}.values())
         if missing and self.is_replaying:
             raise NotStored
-        job = self._job(name, [rows[i] for i in missing])
         try:
-            for start, results, seconds in self._run(name, *job):
-                for i, result in zip(missing[start : start + len(results)], results, strict=True):
-                    found[keys[i]], call = result, Call([np.array(v) for v in rows[i]], result)
-                    if not self.forgetful:
-                        self._memorise(keys[i], name, call)
-                    if store:
-                        with _blameless():
-                            store.put_call(keys[i], name, call, seconds / len(results))
+            found |= self._called(name, {keys[i]: rows[i] for i in missing}, store)
         except CallFailed as failure:
             failure.rows = [missing[position] for position in failure.rows]
             raise
-        if store and missing:
+        return [found[key] for key in keys]
+
+    def _recalled(
+        self, name: str, keys: list[bytes], rows: Sequence[Row], store: Checkpoint | None
+    ) -> dict[bytes, Row]:
+        """Return the results that are in memory or in the checkpoint."""
+        found = {}
+        with _blameless():
+            for key, row in dict(zip(keys, rows, strict=True)).items():
+                if key in self._memory:
+                    found[key] = self._memory[key][1].result
+                elif store and (result := store.get_call(key, name, row)) is not None:
+                    found[key] = result
+        return found
+
+    def _called(
+        self, name: str, rows: dict[bytes, Row], store: Checkpoint | None
+    ) -> dict[bytes, Row]:
+        """Make the calls, and keep each as soon as it ends."""
+        keys, found = list(rows), {}
+        for start, results, seconds in self._run(name, *self._job(name, list(rows.values()))):
+            for key, result in zip(keys[start : start + len(results)], results, strict=True):
+                found[key], call = result, Call([np.array(v) for v in rows[key]], result)
+                if not self.forgetful:
+                    self._memorise(key, name, call)
+                if store:
+                    with _blameless():
+                        store.put_call(key, name, call, seconds / len(results))
+        if store and rows:
             with _blameless():
                 store.commit()
-        return [found[key] for key in keys]  # type: ignore[misc]
+        return found
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
@@ -149,38 +169,39 @@ class Evaluator:
         finally:
             self.forgetful = False
 
-    def contradicted(self, name: str, calls: Sequence[Call]) -> bool:
-        """Make earlier calls again, and say whether any result differs."""
-        results = self._run_all(name, *self._job(name, [call.arguments for call in calls]))
-        pairs = zip(results, calls, strict=True)
-        return not all(agree(sketch(result), call.result) for result, call in pairs)
+    def changed_functions(self, earlier: Mapping[str, Sequence[Call]]) -> set[str]:
+        """Make each function's earlier calls again, and name those with any other result."""
+        changed = set()
+        for name in (name for name in self.functions if name in earlier):
+            job = self._job(name, [call.arguments for call in earlier[name]])
+            pairs = zip(self._run_all(name, *job), earlier[name], strict=True)
+            if not all(agree(sketch(result), call.result) for result, call in pairs):
+                changed.add(name)
+        return changed
 
     def start_afresh(self) -> bool:
         """Forget every call. Say whether the functions still do what they did at first."""
-        self._witnesses = self._witnesses or self._chosen_witnesses()
+        self._spot_checks = self._spot_checks or self._chosen_spot_checks()
         self._memory, self._bytes = OrderedDict(), 0
         if self.workers:
             self.workers.forget()
         try:
-            return not any(
-                self.contradicted(name, calls)
-                for name, calls in self._witnesses.items()
-                if name in self.functions
-            )
+            return not self.changed_functions(self._spot_checks)
         except CallFailed:
             return False
         except WorkersFailed as failure:
             raise failure.__cause__ from None  # type: ignore[misc]
 
-    def _chosen_witnesses(self) -> dict[str, list[Call]]:
+    def _chosen_spot_checks(self) -> dict[str, list[Call]]:
         calls: dict[str, list[Call]] = {}
         for name, call in self._memory.values():
             calls.setdefault(name, []).append(Call(call.arguments, sketch(call.result)))
-        return {name: witnesses(made) for name, made in calls.items()}
+        return {name: spot_checks(made) for name, made in calls.items()}
 
     def _job(self, name: str, rows: Sequence[Row]) -> tuple[Task, Sequence[Row], int | None]:
         task, vectorized = self.functions[name]
-        return task, rows, (32 if self.workers else max(len(rows), 1)) if vectorized else None
+        chunk = WORKERS_CHUNK if self.workers else max(len(rows), 1)
+        return task, rows, chunk if vectorized else None
 
     def _run(
         self, name: str, task: Task, rows: Sequence[Row], chunk: int | None
@@ -213,11 +234,11 @@ def _blameless() -> Iterator[None]:
 
 
 def _footprint(call: Call) -> int:
-    return 700 + nbytes(call.arguments) + nbytes(call.result)
+    return CALL_OVERHEAD_BYTES + nbytes(call.arguments) + nbytes(call.result)
 
 
 def _free_cores() -> int:
     """Return how many threads to use: one inside PyMC's workers, which share the cores."""
     if multiprocessing.current_process().daemon:
         return 1
-    return min(8, os.cpu_count() or 1)
+    return min(MOST_THREADS, os.cpu_count() or 1)

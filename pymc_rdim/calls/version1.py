@@ -20,6 +20,7 @@ _log = logging.getLogger("pymc.rdim")
 
 MAX_TASKS = 256
 MATCHING_CALLS = 32  # A function's first calls are compared with every task.
+REPEAT_ONE_IN = 8
 
 
 class Continuation(Checkpoint):
@@ -36,8 +37,8 @@ class Continuation(Checkpoint):
         """Return a call's result from either file."""
         result = super().get_call(key, function, arguments)
         # The old file has no arguments to check the function at beforehand. So every failure, and
-        # one call in eight, is made again when the run comes to it.
-        if result is not None or key[0] % 8 == 0:
+        # a share of the rest, is made again when the run comes to it.
+        if result is not None or key[0] % REPEAT_ONE_IN == 0:
             return result
         for task in self._tasks[function]:
             result = self._old_result(task, arguments)

@@ -24,6 +24,10 @@ from pymc_rdim.calls.tasks import CallFailed, Pickler, Row, Task, run_chunk, thr
 # Calls travel together, as a task costs a scheduler such as Dask's some milliseconds.
 SHORTEST_CHUNK_SECONDS, LONGEST_CHUNK_SECONDS = 0.02, 0.2
 CACHED_RUNS = 4  # A worker keeps the tasks of this many, each known by its folder.
+LEAST_CHUNKS, CHUNKS_PER_WORKER = 32, 1.5  # In a batch, and in what is left of it.
+ASSUMED_WORKERS = 8  # Until more have answered.
+SHORTEST_CALL_SECONDS = 1e-6
+NEWEST_WEIGHT = 0.2  # Of the latest chunk, in the running mean of a call's seconds.
 
 # On a worker: tasks by path, still pickled if they were broadcast and have not yet run.
 _installed: OrderedDict[str, Task | bytes] = OrderedDict()
@@ -59,6 +63,12 @@ class _Outcome(NamedTuple):
     worker: tuple[str, int, int]
     error: BaseException | _PackedError | None
     failed_rows: list[int]
+
+    def raise_any_failure(self, start: int) -> None:
+        """Raise it with the rows' places in a batch where this chunk begins at ``start``."""
+        if self.error is not None:
+            error = self.error.unpack() if isinstance(self.error, _PackedError) else self.error
+            raise CallFailed(error, [start + row for row in self.failed_rows])
 
 
 def _timed(task: Task, rows: Sequence[Row], together: bool) -> _Outcome:
@@ -104,11 +114,12 @@ def _broadcast_and_work(path: str, payload: bytes, *args: Any) -> _Outcome | Non
 
 def _chunks(count: int, size: int | None, seconds: float, workers: int) -> dict[int, int]:
     """Return each chunk's stop by its start. They shrink, so that the workers end together."""
-    rate = 1 / max(seconds, 1e-6)
-    least = max(1, min(SHORTEST_CHUNK_SECONDS * rate, count / 32))
+    rate = 1 / max(seconds, SHORTEST_CALL_SECONDS)
+    least = max(1, min(SHORTEST_CHUNK_SECONDS * rate, count / LEAST_CHUNKS))
     stops, start = {}, 0
     while start < count:
-        guided = max(least, min(LONGEST_CHUNK_SECONDS * rate, (count - start) / (1.5 * workers)))
+        share = (count - start) / (CHUNKS_PER_WORKER * workers)
+        guided = max(least, min(LONGEST_CHUNK_SECONDS * rate, share))
         stops[start] = min(count, start + (size or round(guided)))
         start = stops[start]
     return stops
@@ -150,7 +161,8 @@ class Workers:
 
         Without ``chunk``, rows are independent.
         """
-        stops = _chunks(len(rows), chunk, self._seconds.get(name, 1.0), max(len(self._seen), 8))
+        workers = max(len(self._seen), ASSUMED_WORKERS)
+        stops = _chunks(len(rows), chunk, self._seconds.get(name, 1.0), workers)
         done: SimpleQueue[Future[Any]] = SimpleQueue()
         pending: dict[Future[Any], tuple[int, int]] = {}
         # Chunks that met a worker without the task wait while one of them is sent with it.
@@ -169,25 +181,21 @@ class Workers:
                 future = done.get()
                 start, uploads_before = pending.pop(future)
                 outcome: _Outcome | None = future.result()
-                if outcome is None and uploads_before < uploads:
-                    submit([start])
-                elif outcome is None and uploading is None:
-                    submit([uploading := start], upload=True)
-                elif outcome is None:
-                    waiting.append(start)
-                elif start == uploading:
+                if outcome is None:
+                    if uploads_before < uploads:
+                        submit([start])
+                    elif uploading is None:
+                        submit([uploading := start], upload=True)
+                    else:
+                        waiting.append(start)
+                    continue
+                if start == uploading:
                     uploading, uploads = None, uploads + 1
                     submit(waiting)
                     waiting.clear()
-                if outcome is None:
-                    continue
                 yield start, outcome.results, outcome.seconds
-                if (error := outcome.error) is not None:
-                    error = error.unpack() if isinstance(error, _PackedError) else error
-                    raise CallFailed(error, [start + row for row in outcome.failed_rows])
-                seconds = outcome.seconds / len(outcome.results)
-                self._seconds[name] = 0.8 * self._seconds.get(name, seconds) + 0.2 * seconds
-                self._seen.add(outcome.worker)
+                outcome.raise_any_failure(start)
+                self._note(name, outcome)
         except CallFailed:
             raise
         except Exception as error:
@@ -195,6 +203,13 @@ class Workers:
         finally:
             for future in pending:
                 future.cancel()
+
+    def _note(self, name: str, outcome: _Outcome) -> None:
+        """Learn how long a call takes, and how many workers there are."""
+        seconds = outcome.seconds / len(outcome.results)
+        mean = self._seconds.get(name, seconds)
+        self._seconds[name] = mean + NEWEST_WEIGHT * (seconds - mean)
+        self._seen.add(outcome.worker)
 
     def _submit(
         self, name: str, task: Task, upload: bool, rows: Sequence[Row], together: bool

@@ -11,7 +11,7 @@ import pandas as pd
 
 from pymc_rdim.results import problems as rules
 from pymc_rdim.results import statistics
-from pymc_rdim.results.draws import Posterior
+from pymc_rdim.results.draws import PosteriorGroup
 from pymc_rdim.results.evidence import evidence_of
 from pymc_rdim.results.statistics import Statistics
 
@@ -30,6 +30,8 @@ _FIGURES = {
     "irreversible moves": ("irreversible moves", "{:,.0f}"),
 }
 BEST_NOISE = 0.92  # For an independence chain: Pitt, Silva, Giordani and Kohn (2012).
+ABOUT_RIGHT = 0.5, 1.5  # Changing the particles by a factor between these gains little.
+MODES_SHOWN, COORDINATES_SHOWN, LINE_WIDTH = 8, 5, 80
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,7 +60,7 @@ class Diagnosis:
     summary: dict[str, list[float]]
     trusted: dict[str, bool]
     notes: list[str]
-    _posterior: Posterior = field(compare=False)
+    _posterior: PosteriorGroup = field(compare=False)
 
     @property
     def ok(self) -> bool:
@@ -77,22 +79,27 @@ class Diagnosis:
     def modes(self) -> pd.DataFrame:  # noqa: D102
         return self._posterior.modes.table
 
+    def _verdict(self) -> str:
+        sentences = ["No problems found."] if self.ok and self.trusted["means"] else []
+        for opening, joint, wanted in (("Trust", " and ", True), ("Do not rely on", " or ", False)):
+            if names := [f"the {name}" for name, flag in self.trusted.items() if flag == wanted]:
+                sentences.append(f"{opening} {', '.join([*names[:-2], joint.join(names[-2:])])}.")
+        return " ".join(sentences)
+
     def _sections(self) -> list[tuple[str, list[str] | pd.DataFrame]]:
         """Return the report's headings, each with its sentences or its table."""
-        verdict = ["No problems found."] * (self.ok and self.trusted["means"])
-        for opening, wanted in (("Trust", True), ("Do not rely on", False)):
-            if names := [f"the {name}" for name, flag in self.trusted.items() if flag == wanted]:
-                last = (" and " if wanted else " or ").join(names[-2:])
-                verdict.append(f"{opening} {', '.join([*names[:-2], last])}.")
+        sections: list[Any] = [(self._verdict(), self.problems + self.notes)]
         mixing = [f"Smallest ESS {v:,.0f} ({name})." for name, v in self.ess[:1].items()]
         mixing += [f"Largest R-hat {v:.3f} ({name})." for name, v in self.rhat[:1].items()]
-        mixing += ["One mode."] * (len(self.modes) == 1)
-        sections: list[Any] = [(" ".join(verdict), self.problems + self.notes)]
-        sections += [(" ".join(mixing), [])] * bool(mixing)
-        if len(self.modes) > 1:
-            shown = self.modes[["probability", *self._posterior.modes.separating[:5]]][:8]
-            heading = f"{len(self.modes)} modes" + ", of which the largest" * (len(self.modes) > 8)
-            sections.append((f"{heading}:", shown.map("{:.3g}".format).rename_axis(None)))
+        if (count := len(self.modes)) == 1:
+            mixing.append("One mode.")
+        if mixing:
+            sections.append((" ".join(mixing), []))
+        if count > 1:
+            columns = ["probability", *self._posterior.modes.separating[:COORDINATES_SHOWN]]
+            shown = self.modes[columns][:MODES_SHOWN].map("{:.3g}".format).rename_axis(None)
+            ending = ", of which the largest" if count > MODES_SHOWN else ""
+            sections.append((f"{count} modes{ending}:", shown))
         figures = {
             _FIGURES[name][0]: ["n/a" if np.isnan(v) else _FIGURES[name][1].format(v) for v in row]
             for name, row in self.summary.items()
@@ -104,10 +111,10 @@ class Diagnosis:
         blocks = []
         for heading, body in self._sections():
             if isinstance(body, list):
-                lines = [textwrap.fill(f"- {text}", 80, subsequent_indent="  ") for text in body]
+                lines = [textwrap.fill(f"- {t}", LINE_WIDTH, subsequent_indent="  ") for t in body]
             else:
                 lines = [textwrap.indent(body.to_string(header=any(body.columns)), "  ")]
-            blocks.append("\n".join([textwrap.fill(heading, 80), *lines]))
+            blocks.append("\n".join([textwrap.fill(heading, LINE_WIDTH), *lines]))
         return "\n\n".join(blocks)
 
     def _repr_html_(self) -> str:
@@ -138,28 +145,21 @@ def diagnose(idata: Any) -> Diagnosis:
     Diagnosis
         With ``.ok``, ``.trusted``, ``.problems`` and ``.modes``.
     """
-    moves, posterior = statistics.read(idata, "involutive_"), Posterior(idata)
+    moves, posterior = statistics.read(idata, "involutive_"), PosteriorGroup(idata)
     has_rejection = not moves or statistics.read(idata, "rdim_")
+    steps = statistics.read_rejection(idata) if has_rejection else []
     found: dict[str, str] = {}
-    notes, rows, least_ess = {}, [], rules.MIN_ESS_FOR_MEANS
-    for stats in statistics.read_rejection(idata) if has_rejection else []:
+    notes: dict[str, str] = {}
+    for stats in steps:
         found |= rules.disagreement(stats) | rules.rejection_problems(stats, posterior)
-        rows.append(_rejection_summary(stats))
-        # Draws that should be nearly independent are at fault if slow; a walk's only need time.
-        if np.all(stats["rdim_whole_model"]):
-            least_ess = rules.MIN_ESS
-        if rules.long_stays(stats)[2]:
-            notes["stay"] = rules.lone_stay(stats, posterior)
-        if (noise := rows[-1].get("likelihood noise", 0)) > 0:
-            notes["noise"] = _noise_advice(noise)
+        notes |= _rejection_notes(stats, posterior)
     for stats in moves:
         found |= rules.involutive_problems(stats)
-        accepted, irreversible = stats["involutive_accepted"], stats["involutive_irreversible"]
-        rows.append(
-            {"involutive acceptance": accepted.mean(), "irreversible moves": irreversible.sum()}
-        )
+    # Draws that should be nearly independent are at fault if slow; a walk's only need time.
+    is_independent = any(np.all(stats["rdim_whole_model"]) for stats in steps)
+    least_ess = rules.MIN_ESS if is_independent else rules.MIN_ESS_FOR_MEANS
     mixing, ess = rules.mixing_problems(posterior, least_ess), min(posterior.mixing[0], default=0)
-    if least_ess < rules.MIN_ESS and "slow" in mixing:
+    if not is_independent and "slow" in mixing:
         notes["short"] = mixing.pop("slow")
     # Any other problem is the cause of poor mixing, and has the better remedy.
     if not found.keys() - {"nan"}:
@@ -177,15 +177,43 @@ def diagnose(idata: Any) -> Diagnosis:
         evidence = evidence_of(idata, posterior)
         trusted["evidence"] = evidence.reliable and "nan" not in found
         if is_sound:
-            notes |= {t: f"Evidence: {t}" for t in evidence.reasons if t not in found.values()}
-    summary = {name: [float(row[name]) for row in rows if name in row] for name in _FIGURES}
-    summary = {name: values for name, values in summary.items() if values}
+            notes |= _evidence_notes(evidence.reasons, found)
+    summary = _summary(steps, moves)
     return Diagnosis(list(found.values()), summary, trusted, list(notes.values()), posterior)
 
 
+def _rejection_notes(stats: Statistics, posterior: PosteriorGroup) -> dict[str, str]:
+    notes = {}
+    if rules.long_stays(stats)[2]:
+        notes["stay"] = rules.lone_stay(stats, posterior)
+    if (noise := _noise(stats)) > 0:
+        notes["noise"] = _noise_advice(noise)
+    return notes
+
+
+def _evidence_notes(reasons: list[str], found: dict[str, str]) -> dict[str, str]:
+    return {reason: f"Evidence: {reason}" for reason in reasons if reason not in found.values()}
+
+
+def _noise(stats: Statistics) -> float:
+    return float(np.mean(stats.get("rdim_noise", np.nan)))
+
+
+def _summary(steps: list[Statistics], moves: list[Statistics]) -> dict[str, list[float]]:
+    rows = [*map(_rejection_summary, steps), *map(_involutive_summary, moves)]
+    summary = {name: [float(row[name]) for row in rows if name in row] for name in _FIGURES}
+    return {name: values for name, values in summary.items() if values}
+
+
+def _involutive_summary(stats: Statistics) -> dict[str, float]:
+    return {
+        "involutive acceptance": stats["involutive_accepted"].mean(),
+        "irreversible moves": stats["involutive_irreversible"].sum(),
+    }
+
+
 def _rejection_summary(stats: Statistics) -> dict[str, float]:
-    trials = stats["rdim_n_trials"]
-    noise = stats.get("rdim_noise", np.array(np.nan)).mean()
+    trials, noise = stats["rdim_n_trials"], _noise(stats)
     return {
         "inner acceptance": trials.size / trials.sum(),
         "outer acceptance": stats["rdim_accepted"].mean(),
@@ -202,7 +230,7 @@ def _noise_advice(noise: float) -> str:
     # The variance of the log likelihood falls in proportion to the number of particles.
     factor = (noise / BEST_NOISE) ** 2
     advice = "The number of particles is about right."
-    if not 0.5 < factor < 1.5:
+    if not ABOUT_RIGHT[0] < factor < ABOUT_RIGHT[1]:
         change = f"{factor:.1f} times as many" if factor > 1 else f"{1 / factor:.1f} times fewer"
         advice = f"About {change} particles would give the most effective draws for the time."
     return f"The estimate of the log likelihood has a standard deviation of {noise:.2f}. {advice}"

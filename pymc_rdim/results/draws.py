@@ -11,10 +11,20 @@ import scipy
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
 from pymc_rdim.results.modes import clusters, unimodality
+from pymc_rdim.results.walkers import Batches
 
 # Exact figures cost milliseconds a coordinate, so only the first by a quick score get them.
 EXAMINED = 20
 CHUNK = 128
+LEAST_DRAWS = 8  # A chain of fewer has no ESS.
+SHORT_STRETCH = 10  # Means over this many draws show a short autocorrelation.
+ROUNDING = 1e-14  # A deterministic may vary by this much, relatively, and be a constant.
+MOST_NAMED = 3  # Variables in one message.
+# A place is that of a few marked draws, ranked among some usual ones.
+MOST_MARKED, USUAL_DRAWS = 32, 500
+ABS_NORMAL_MEAN, ABS_NORMAL_SD = 0.8, 0.6
+RIVAL_SHARE = 0.7  # A coordinate is named too if it is this much as unusual as the most unusual.
+ONE_SIDED_SHARE = 0.6  # Marked draws lie to one side if their mean score is this much of |score|.
 
 
 class Modes(NamedTuple):
@@ -30,17 +40,22 @@ def label_of(name: str, ticks: Iterable[Any]) -> str:
     return f"{name}[{index}]" if index else name
 
 
+def _varies(x: Array) -> Array:
+    return np.ptp(x, axis=0) > ROUNDING * np.abs(x[0])
+
+
 def _lowest(scores: Array) -> Array:
     """Return the coordinates that are among the lowest in any row of scores."""
     chosen = np.unique(np.argsort(scores)[:, :EXAMINED])
     return chosen[np.isfinite(scores[0, chosen])]
 
 
-class Posterior:
+class PosteriorGroup:
     """The posterior group of a run, as numbered scalar coordinates. Nothing is read until asked."""
 
     def __init__(self, idata: Any) -> None:
         self._dataset = statistics.group(idata, "posterior")
+        self._idata = idata
 
     @cached_property
     def _arrays(self) -> list[Any]:
@@ -86,7 +101,8 @@ class Posterior:
         first: dict[str, str] = {}
         for label in labels:
             first.setdefault(label.split("[")[0], label)
-        return ", ".join(list(first.values())[:3]) + " and others" * (len(first) > 3)
+        named = ", ".join(list(first.values())[:MOST_NAMED])
+        return f"{named} and others" if len(first) > MOST_NAMED else named
 
     @cached_property
     def mixing(self) -> tuple[pd.Series, pd.Series]:
@@ -94,16 +110,15 @@ class Posterior:
         from arviz_stats.base import array_stats
 
         chains, draws = self.shape
-        if draws < 8:
+        if draws < LEAST_DRAWS:
             return pd.Series(dtype=float), pd.Series(dtype=float)
 
         def sluggishness(x: Array) -> Array:
             """Return the share of variance between stretches of chain, short and long."""
-            # A deterministic may be constant but for rounding.
-            varies = np.ptp(x, axis=0) > 1e-14 * np.abs(x[0])
+            varies = _varies(x)
             x = (x - x.mean(axis=0)).reshape(chains, draws, -1)
             shares = []
-            for y, count in ((x, max(2, draws // 10)), (x, 2), (np.abs(x), 2)):
+            for y, count in ((x, max(2, draws // SHORT_STRETCH)), (x, 2), (np.abs(x), 2)):
                 stretches = y[:, : draws - draws % count].reshape(chains, count, draws // count, -1)
                 shares.append(stretches.mean(axis=2).var(axis=(0, 1)) / y.var(axis=(0, 1)))
             return np.where(varies, shares, np.nan)
@@ -121,27 +136,53 @@ class Posterior:
             pd.Series(rhat, dtype=float).dropna().sort_values(ascending=False),
         )
 
+    @cached_property
+    def unmixed(self) -> list[str]:
+        """The coordinates in which a hybrid chain's walkers stay apart, worst first."""
+        recorded = (step["rdim_walker"] for step in statistics.read(self._idata, "rdim_walker"))
+        walker = next((w for w in recorded if w.shape == self.shape and np.ptp(w) > 0), None)
+        if walker is None:
+            return []
+        batches = Batches(walker)
+
+        def ratios(x: Array) -> Array:
+            """Return F for the location and for the spread."""
+            both = [batches.variance_ratio(y) for y in (x, np.abs(x - np.median(x, axis=0)))]
+            return np.where(_varies(x), np.nan_to_num(both), np.nan)
+
+        scores, found = self._each(ratios), {}
+        with np.errstate(all="ignore"):
+            for i in _lowest(-scores):
+                # Ranks, so that no single far draw counts for much.
+                ranks = scipy.stats.rankdata(self._columns[i])
+                normal_scores = scipy.special.ndtri(ranks / (len(ranks) + 1))
+                found[self._labels[i]] = ratios(normal_scores[:, None]).max()
+        worst = pd.Series(found, dtype=float).sort_values(ascending=False)
+        return list(worst.index[worst > batches.limit(scores.size)])
+
     def place_of(self, marks: Array) -> str:
         """Say in which coordinates the draws with the highest positive marks are unusual."""
         marks = np.nan_to_num(np.ravel(marks).astype(float))
-        rows = np.argsort(-marks, kind="stable")[: min(32, (marks > max(marks.max() / 2, 0)).sum())]
+        count = min(MOST_MARKED, np.count_nonzero(marks > max(marks.max() / 2, 0)))
+        rows = np.argsort(-marks, kind="stable")[:count]
         if not len(rows) or len(marks) != np.prod(self.shape):
             return ""
 
         def normal_scores(x: Array) -> Array:
-            usual = x[:: len(x) // 500 + 1]
+            usual = x[:: len(x) // USUAL_DRAWS + 1]
             ranks = [np.sign(row - usual).sum(axis=0) for row in x[rows]]
             return scipy.special.ndtri(0.5 + np.array(ranks) / (2 * len(usual) + 2))
 
         scores = np.nan_to_num(self._each(normal_scores))
-        # In standard errors: to one side, or to both. |z| has mean 0.8 and standard deviation 0.6.
-        lean, spread = scores.mean(axis=0), (np.abs(scores).mean(axis=0) - 0.8) / 0.6
+        # In standard errors: to one side, or to both.
+        lean, distance = scores.mean(axis=0), np.abs(scores).mean(axis=0)
+        spread = (distance - ABS_NORMAL_MEAN) / ABS_NORMAL_SD
         sizes = np.maximum(np.abs(lean), spread) * np.sqrt(len(rows))
         chance = np.sqrt(2 * np.log(2 * len(sizes)))
         phrases = []
-        for i in np.argsort(-sizes)[:3]:
-            if sizes[i] > max(chance, 0.7 * sizes.max()):
-                is_both = abs(lean[i]) < 0.6 * np.abs(scores[:, i]).mean() and spread[i] > 0.5
+        for i in np.argsort(-sizes)[:MOST_NAMED]:
+            if sizes[i] > max(chance, RIVAL_SHARE * sizes.max()):
+                is_both = abs(lean[i]) < ONE_SIDED_SHARE * distance[i] and spread[i] > 0.5
                 side = "extreme" if is_both else "high" if lean[i] > 0 else "low"
                 value = self._columns[i][rows[np.argmax(np.abs(scores[:, i]))]]
                 phrases.append(f"{side} {self._labels[i]} (such as {float(value):.3g})")
@@ -158,11 +199,12 @@ class Posterior:
         x, rng = np.empty((count, len(chosen))), np.random.default_rng([count, len(chosen)])
         for j, column in enumerate(self._columns[i] for i in chosen):
             # Neighbouring integers are no separate modes.
-            x[:, j] = column + (column.dtype.kind != "f") * rng.uniform(-0.5, 0.5, count)
+            jitter = rng.uniform(-0.5, 0.5, count)
+            x[:, j] = column if column.dtype.kind == "f" else column + jitter
         groups = sorted(clusters(x, np.arange(count)), key=len, reverse=True)
         means = self._each(lambda x: np.array([x[rows].mean(axis=0) for rows in groups]))
         # A variable may itself be called "probability".
-        labels = [label + "_" * (label == "probability") for label in self._labels]
+        labels = ["probability_" if label == "probability" else label for label in self._labels]
         table = pd.DataFrame(means, columns=labels).rename_axis("mode")
         table.insert(0, "probability", [len(rows) / count for rows in groups])
         gaps = np.ptp(means[:, chosen], axis=0) / x.std(axis=0)

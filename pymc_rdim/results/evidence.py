@@ -11,7 +11,8 @@ import pandas as pd
 
 from pymc_rdim.numerics import Array, normalise
 from pymc_rdim.results import statistics
-from pymc_rdim.results.draws import Posterior
+from pymc_rdim.results.data import refuse_different_data
+from pymc_rdim.results.draws import PosteriorGroup
 from pymc_rdim.results.problems import (
     disagreement,
     is_hybrid,
@@ -23,7 +24,9 @@ from pymc_rdim.results.problems import (
 MIN_DRAWS = 100
 MAX_MCSE = 0.1
 MIN_OVERLAP = 0.02
-MAX_SHARE_OF_VARIANCE = 0.5
+# One trial may carry most of the variance if the error is tiny, or the weights' tail is light.
+MAX_SHARE_OF_VARIANCE, TINY_MCSE, MAX_PARETO_K = 0.5, 0.02, 0.7
+MOST_LOG_WEIGHT = 700  # Against underflow.
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,9 @@ class Evidence:
         return f"<p><b>{headline}</b></p><ul>{''.join(f'<li>{r}</li>' for r in reasons)}</ul>"
 
 
-def evidence_of(idata: Any, posterior: Posterior | None = None) -> Evidence:
+def evidence_of(idata: Any, posterior: PosteriorGroup | None = None) -> Evidence:
     """Estimate log p(data) from the trials behind a run of the rejection step on a whole model."""
-    posterior = posterior or Posterior(idata)
+    posterior = posterior or PosteriorGroup(idata)
     whole = [s for s in statistics.read_rejection(idata) if np.all(s["rdim_whole_model"])]
     if not whole:
         raise ValueError(
@@ -125,7 +128,7 @@ def _bridged(stats: statistics.Statistics) -> tuple[float, float, list[str]]:
     from arviz_stats.base import array_stats
 
     trials = stats["rdim_n_trials"][:, stats["rdim_n_trials"].all(axis=0)]
-    overlap = np.exp(-stats["rdim_log_weight"].clip(0, 700))
+    overlap = np.exp(-stats["rdim_log_weight"].clip(0, MOST_LOG_WEIGHT))
     estimate = stats["rdim_log_c"].mean() - np.log(trials.mean() * overlap.mean())
     if trials.size < MIN_DRAWS:
         return estimate, np.nan, [f"{trials.size} draws are too few to judge the error."]
@@ -142,8 +145,8 @@ def _noise_reasons(sums: Array, trials: Array, estimate: float, mcse: float) -> 
     if len(sums) < MIN_DRAWS:
         return [f"{len(sums)} draws are too few to judge the error. Take at least {MIN_DRAWS}."]
     squares = (np.exp(sums - estimate) - trials) ** 2
-    is_lumpy = squares.max() > MAX_SHARE_OF_VARIANCE * squares.sum() and mcse > 0.02
-    if mcse > MAX_MCSE or (is_lumpy and statistics.pareto_k(sums) > 0.7):
+    is_lumpy = squares.max() > MAX_SHARE_OF_VARIANCE * squares.sum() and mcse > TINY_MCSE
+    if mcse > MAX_MCSE or (is_lumpy and statistics.pareto_k(sums) > MAX_PARETO_K):
         return ["A few trials carry the estimate, so its error is uncertain. Take more draws."]
     return []
 
@@ -152,7 +155,7 @@ def ranking(
     runs: Mapping[str, Any], results: Mapping[str, Evidence], prior_odds: Any
 ) -> pd.DataFrame:
     """Return the table of `pymc_rdim.compare` for runs and their evidences."""
-    _refuse_different_data(runs)
+    refuse_different_data(runs)
     for name, result in results.items():
         if not result.reliable:
             warnings.warn(f"Model {name!r} is not ranked: {result}", stacklevel=3)
@@ -169,7 +172,9 @@ def ranking(
         table.reliable
     )
     table["log_bayes_factor_mcse"] = factor_error.where(table.reliable)
-    probability = normalise(table.pop("score").to_numpy()) * (1 if table.reliable.all() else np.nan)
+    probability = normalise(table.pop("score").to_numpy())
+    if not table.reliable.all():
+        probability = np.full(len(table), np.nan)
     jacobian = np.diag(probability) - np.outer(probability, probability)
     table["probability"], table["probability_mcse"] = probability, np.sqrt(jacobian**2 @ variance)
     table["reliable"] = table.pop("reliable")
@@ -184,25 +189,3 @@ def _odds(names: list[str], prior_odds: Any) -> Array:
     if len(prior_odds) != len(names) or not np.all(np.isfinite(odds) & (odds > 0)):
         raise ValueError(f"prior_odds must give one positive number for each of {names}.")
     return odds
-
-
-def _refuse_different_data(runs: Mapping[str, Any]) -> None:
-    """Compare the observed values, however they are named, ordered or split among variables."""
-    observed = {}
-    for name, idata in runs.items():
-        dataset = statistics.group(idata, "observed_data")
-        arrays = (
-            [] if dataset is None else [v.to_numpy().ravel() for v in dataset.data_vars.values()]
-        )
-        values = np.sort(np.concatenate([[], *arrays]))
-        observed[name] = values[~np.isnan(values)]
-    # A likelihood written as a Potential records no data, so it cannot be checked.
-    recorded = [(name, values) for name, values in observed.items() if len(values)]
-    for name, values in recorded[1:]:
-        first, expected = recorded[0]
-        if values.shape != expected.shape or not np.allclose(values, expected, rtol=2e-7, atol=0):
-            raise ValueError(
-                f"Models {first!r} and {name!r} were fitted to different data, so their marginal "
-                "likelihoods cannot be compared. Observe the same values, on the same scale, in "
-                "both."
-            )

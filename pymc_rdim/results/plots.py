@@ -1,5 +1,6 @@
 """Pictures of a run beside its envelope. They need matplotlib, the ``plot`` extra."""
 
+import math
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
@@ -11,13 +12,17 @@ from pymc_rdim.results import statistics
 from pymc_rdim.results.draws import label_of
 
 POSTERIOR, ENVELOPE, UNDOMINATED = "#2b6cb0", "#9aa0a6", "#d1495b"
-MAX_PANELS, MAX_POINTS = 6, 4000
+MAX_PANELS, MAX_POINTS, BINS = 6, 4000, 40
+PANEL_INCHES, LEAST_INCHES, ASPECT = 2.1, 5.0, 0.9
+SHOWN_QUANTILES, MARGIN = (0.002, 0.998), 0.25
+COMPARED_QUANTILES = np.array([0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98])
+DOTS = {"s": 3, "linewidths": 0, "rasterized": True}
+
+Column = tuple[str, Array, Array]  # A scalar's label, its draws and its trials.
 
 
-def _columns(
-    posterior: Any, trials: dict[str, Array], var_names: Any, coords: Any
-) -> list[tuple[str, Array, Array]]:
-    """Return a label, the draws and the trials for each scalar to show."""
+def _columns(posterior: Any, trials: dict[str, Array], var_names: Any, coords: Any) -> list[Column]:
+    """Return the scalars to show."""
     available = [name for name in trials if name in posterior]
     names = [var_names] if isinstance(var_names, str) else list(var_names or available)
     columns = []
@@ -44,7 +49,7 @@ def _columns(
 def _misfit(draws: Array, drawn: Array) -> float:
     """Return the largest gap between two distribution functions, with more weight in the tails."""
     draws, drawn = np.sort(draws), np.sort(drawn)
-    marks = draws[(len(draws) * np.array([0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98])).astype(int)]
+    marks = draws[(len(draws) * COMPARED_QUANTILES).astype(int)]
     ours, theirs = (np.searchsorted(x, marks, "right") / len(x) for x in (draws, drawn))
     return float(np.abs(np.arcsin(ours**0.5) - np.arcsin(theirs**0.5)).max())
 
@@ -61,17 +66,12 @@ def plot_trials(
         worst = np.argsort([-_misfit(*column[1:]) for column in columns])[:MAX_PANELS]
         columns = [columns[i] for i in sorted(worst)]
     outside = ~statistics.read_rejection(idata)[0]["rdim_dominated"].ravel().astype(bool)
-    shown = np.arange(len(outside)) % -(-len(outside) // MAX_POINTS) == 0
     size = len(columns)
-    width = max(5.0, 2.1 * size)
+    width = max(LEAST_INCHES, PANEL_INCHES * size)
     figure, axes = plt.subplots(
-        size, size, figsize=(width, 0.9 * width), squeeze=False, layout="constrained"
+        size, size, figsize=(width, ASPECT * width), squeeze=False, layout="constrained"
     )
-    limits = []
-    for _, draws, _ in columns:
-        low, high = np.quantile(draws.astype(float), [0.002, 0.998])
-        margin = 0.25 * (high - low) or 1.0
-        limits.append((low - margin, high + margin))
+    limits = [_limits(draws) for _, draws, _ in columns]
     for row, column in product(range(size), repeat=2):
         ax, (label, draws, drawn) = axes[row, column], columns[column]
         if column > row:
@@ -80,13 +80,8 @@ def plot_trials(
         if column == row:
             _marginal(ax, draws, drawn, outside, limits[column])
         else:
-            y_label, y_draws, y_drawn = columns[row]
-            dots = {"s": 3, "linewidths": 0, "rasterized": True}
-            ax.scatter(drawn[:MAX_POINTS], y_drawn[:MAX_POINTS], color=ENVELOPE, alpha=0.5, **dots)
-            ax.scatter(draws[shown], y_draws[shown], color=POSTERIOR, alpha=0.4, **dots)
-            marked = shown & outside
-            ax.scatter(draws[marked], y_draws[marked], color=UNDOMINATED, **dots | {"s": 7})
-            ax.set(ylim=limits[row], ylabel=y_label if column == 0 else None)
+            _pair(ax, columns[column], columns[row], outside)
+            ax.set(ylim=limits[row], ylabel=columns[row][0] if column == 0 else None)
         ax.set(xlim=limits[column], xlabel=label if row == size - 1 else None)
         ax.tick_params(labelbottom=row == size - 1, labelleft=column == 0 < row, labelsize=8)
         ax.spines[["top", "right"]].set_visible(False)
@@ -104,12 +99,27 @@ def plot_trials(
     return axes
 
 
+def _limits(draws: Array) -> tuple[float, float]:
+    low, high = np.quantile(draws.astype(float), SHOWN_QUANTILES)
+    margin = MARGIN * (high - low) or 1.0
+    return low - margin, high + margin
+
+
+def _pair(ax: Any, across: Column, up: Column, outside: Array) -> None:
+    (_, x_draws, x_drawn), (_, y_draws, y_drawn) = across, up
+    shown = np.arange(len(outside)) % math.ceil(len(outside) / MAX_POINTS) == 0
+    marked = shown & outside
+    ax.scatter(x_drawn[:MAX_POINTS], y_drawn[:MAX_POINTS], color=ENVELOPE, alpha=0.5, **DOTS)
+    ax.scatter(x_draws[shown], y_draws[shown], color=POSTERIOR, alpha=0.4, **DOTS)
+    ax.scatter(x_draws[marked], y_draws[marked], color=UNDOMINATED, **DOTS | {"s": 7})
+
+
 def _marginal(
     ax: Any, draws: Array, drawn: Array, outside: Array, limits: tuple[float, float]
 ) -> None:
-    edges = np.linspace(*limits, 41)
+    edges = np.linspace(*limits, BINS + 1)
     if draws.dtype.kind != "f":
-        step = max(1, int(limits[1] - limits[0]) // 40)
+        step = max(1, int(limits[1] - limits[0]) // BINS)
         edges = np.arange(np.floor(limits[0]) - 0.5, limits[1] + step + 1, step)
     for values, total, style in (
         (draws, len(draws), {"color": POSTERIOR, "fill": True, "alpha": 0.5, "label": "posterior"}),
@@ -165,7 +175,7 @@ def plot_weights(idata: Any) -> Array:
         finite = weights[np.isfinite(weights)]
         layers = [finite[finite <= 0], finite[finite > 0]]
         histogram.hist(
-            layers, 40, stacked=True, orientation="horizontal", color=[POSTERIOR, UNDOMINATED]
+            layers, BINS, stacked=True, orientation="horizontal", color=[POSTERIOR, UNDOMINATED]
         )
         histogram.set(xlabel="draws", title=f"{stats['rdim_dominated'].mean():.0%} dominated")
         for ax in (trace, histogram):

@@ -9,14 +9,23 @@ import numpy as np
 
 from pymc_rdim.numerics import Array, log_sum_exp
 from pymc_rdim.results import statistics
-from pymc_rdim.results.draws import Posterior
+from pymc_rdim.results.draws import PosteriorGroup
 from pymc_rdim.results.statistics import Statistics
 
 MAX_UNREACHED_MASS = 0.005
-MAX_AUTOCORRELATION_TIME = 4.0
+MAX_AUTOCORRELATION_TIME, ENOUGH_PER_CHAIN = 4.0, 250  # Effective draws make up for stays.
 MAX_NAN_SHARE = 0.5
+LEAST_JUDGED = 100  # A share or a time is not judged from fewer draws or trials.
 MAX_DIVERGING_SHARE = 0.005
 MIN_ESS, MIN_ESS_FOR_MEANS = 400, 100
+SHORT_RUN_SHARE = 0.1  # A short run needs only this share of its draws as its ESS.
+ESS_MARGIN = 1.2  # Advice to take more draws aims this far past the least ESS.
+# Sound chains seldom have an R-hat above 1 + this / ESS, or 1 + this / draws.
+RHAT_BY_ESS, RHAT_BY_DRAWS = 12, 15
+LONG_STAY, LONG_STAY_SHARE = 30, 0.03  # A stay is long past so many draws and so much of a chain.
+MOST_LOG_WEIGHT = 99  # Against overflow.
+MIN_MOVE_ACCEPTANCE, LEAST_MOVES = 0.01, 200
+DISAGREEMENT_NATS, DISAGREEMENT_ERRORS = 0.01, 4  # Chains' evidences may differ by their sum.
 
 
 def stays(accepted: Array) -> Array:
@@ -38,7 +47,7 @@ def remedy(stats: Statistics) -> str:
     return f"{change}, or compare with NUTS (plain pm.sample())."
 
 
-def fit_problems(stats: Statistics, posterior: Posterior | None = None) -> dict[str, str]:
+def fit_problems(stats: Statistics, posterior: PosteriorGroup | None = None) -> dict[str, str]:
     """Return the problems that are known before any draw, by kind."""
     found = {}
     if (mass := np.max(stats["rdim_unreached_mass"])) > MAX_UNREACHED_MASS:
@@ -56,11 +65,13 @@ def fit_problems(stats: Statistics, posterior: Posterior | None = None) -> dict[
     return found
 
 
-def rejection_problems(stats: Statistics, posterior: Posterior | None = None) -> dict[str, str]:
+def rejection_problems(
+    stats: Statistics, posterior: PosteriorGroup | None = None
+) -> dict[str, str]:
     """Return the problems of a rejection step, by kind. With the draws, they name parameters."""
     found = fit_problems(stats, posterior)
     trials, nans = stats["rdim_n_trials"].sum(), stats["rdim_n_nan"].sum()
-    if trials > 100 and nans > MAX_NAN_SHARE * trials and not is_hybrid(stats):
+    if trials > LEAST_JUDGED and nans > MAX_NAN_SHARE * trials and not is_hybrid(stats):
         found["nan"] = (
             f"The model gave NaN at {nans / trials:.0%} of the points tried, which counted as "
             "impossible. If the posterior has mass there, mend the computation; if not, exclude "
@@ -86,7 +97,7 @@ def rejection_problems(stats: Statistics, posterior: Posterior | None = None) ->
         # The longest stay has been judged by itself.
         draws, lengths = stats["rdim_accepted"].shape[1], np.sort(stays(stats["rdim_accepted"]))
         time = (lengths[:-1] ** 2).sum() / max(lengths[:-1].sum(), 1)
-        if time > MAX_AUTOCORRELATION_TIME and 100 <= draws < 250 * time:
+        if time > MAX_AUTOCORRELATION_TIME and LEAST_JUDGED <= draws < ENOUGH_PER_CHAIN * time:
             found["sticky"] = (
                 f"Chains repeat themselves so often that about {time:.0f} draws count as one. "
                 f"Take more draws. {remedy(stats)}"
@@ -112,24 +123,25 @@ def long_stays(stats: Statistics) -> tuple[int, bool, bool]:
     A sound envelope now and then gives one long stay. Two, or a far longer one, are a pattern.
     """
     lengths = stays(stats["rdim_accepted"])
-    tolerated = max(30, 0.03 * stats["rdim_accepted"].shape[1])
+    tolerated = max(LONG_STAY, LONG_STAY_SHARE * stats["rdim_accepted"].shape[1])
     excesses = [] if _is_carried(stats) else [lengths / tolerated]
     if np.all(stats["rdim_whole_model"]) and not is_hybrid(stats):
         # A weight is the stay to be expected. Under a very low c only their spread matters.
         weights = stats["rdim_candidate_log_weight"]
-        excesses.append(np.exp(np.fmin(weights - max(0, np.median(weights)), 99)) / tolerated / 2)
+        log_stays = np.fmin(weights - max(0, np.median(weights)), MOST_LOG_WEIGHT)
+        excesses.append(np.exp(log_stays) / tolerated / 2)
     is_thin = any(excess.max() > 2 or (excess > 1).sum() > 1 for excess in excesses)
     return int(lengths.max()), is_thin, any(excess.max() > 1 for excess in excesses)
 
 
-def _thinnest(stats: Statistics, posterior: Posterior | None) -> str:
+def _thinnest(stats: Statistics, posterior: PosteriorGroup | None) -> str:
     if posterior is None:
         return " diagnose(idata) says where."
     place = posterior.place_of(stats["rdim_log_weight"] * stats["rdim_accepted"])
     return f" It is worst at {place}." if place else ""
 
 
-def lone_stay(stats: Statistics, posterior: Posterior) -> str:
+def lone_stay(stats: Statistics, posterior: PosteriorGroup) -> str:
     """Describe a stay that stands out, but is no pattern."""
     return (
         f"One point weighs as much as dozens of draws (the longest stay was {long_stays(stats)[0]}"
@@ -137,23 +149,29 @@ def lone_stay(stats: Statistics, posterior: Posterior) -> str:
     )
 
 
-def mixing_problems(posterior: Posterior, least_ess: int = MIN_ESS) -> dict[str, str]:
-    """Report a low ESS or a high R-hat. A short run is held only to what its length allows."""
+def mixing_problems(posterior: PosteriorGroup, least_ess: int = MIN_ESS) -> dict[str, str]:
+    """Report a high R-hat, walkers that stay apart, or a low ESS."""
     (ess, rhat), (chains, draws) = posterior.mixing, posterior.shape
-    slow = ess[ess < min(least_ess, chains * draws / 10)]
-    # Sound chains with that ESS seldom have a higher R-hat than this.
-    apart = rhat[rhat > 1 + max(12 / least_ess, 15 / max(draws, 1))]
+    slow = ess[ess < min(least_ess, SHORT_RUN_SHARE * chains * draws)]
+    apart = rhat[rhat > 1 + max(RHAT_BY_ESS / least_ess, RHAT_BY_DRAWS / max(draws, 1))]
     if len(apart):
         return {
             "mixing": f"The chains disagree about {posterior.listed(apart.index)}: R-hat is up to "
             f"{apart.max():.2f}, and the ESS as low as {ess.min():,.0f}. Take more draws; if "
             "that does not help, they are in different modes."
         }
+    if posterior.unmixed:
+        return {
+            "walkers": f"The walkers that make up each chain stay apart in "
+            f"{posterior.listed(posterior.unmixed)}, so the ESS and R-hat mean nothing there. Take "
+            "more draws; if that does not help, they are in different modes, whose shares are "
+            "unknown: reparameterise, or compare with pm.sample_smc."
+        }
     if len(slow):
+        factor = np.ceil(ESS_MARGIN * MIN_ESS / slow.min())
         return {
             "slow": f"The draws of {posterior.listed(slow.index)} are worth as few as "
-            f"{slow.min():,.0f} independent ones. Take {np.ceil(1.2 * MIN_ESS / slow.min()):.0f} "
-            "times as many."
+            f"{slow.min():,.0f} independent ones. Take {factor:.0f} times as many."
         }
     return {}
 
@@ -161,7 +179,7 @@ def mixing_problems(posterior: Posterior, least_ess: int = MIN_ESS) -> dict[str,
 def involutive_problems(stats: Statistics) -> dict[str, str]:
     """Return the problems of an involutive step, by kind."""
     accepted, found = stats["involutive_accepted"], {}
-    if accepted.shape[1] >= 200 and accepted.mean(axis=1).min() < 0.01:
+    if accepted.shape[1] >= LEAST_MOVES and accepted.mean(axis=1).min() < MIN_MOVE_ACCEPTANCE:
         found["stuck"] = (
             f"A chain accepted {accepted.mean(axis=1).min():.1%} of its involutive moves "
             f"({stats['involutive_irreversible'].mean():.0%} did not reverse, and "
@@ -189,9 +207,8 @@ def disagreement(stats: Statistics) -> dict[str, str]:
         return {}
     chains = zip(stats["rdim_log_ratio_sum"], stats["rdim_n_trials"], strict=True)
     estimates, errors = np.array([mean_ratio(*chain) for chain in chains]).T
-    if np.ptp(estimates) < 0.01 + 4 * np.hypot(
-        errors[estimates.argmin()], errors[estimates.argmax()]
-    ):
+    error = np.hypot(errors[estimates.argmin()], errors[estimates.argmax()])
+    if np.ptp(estimates) < DISAGREEMENT_NATS + DISAGREEMENT_ERRORS * error:
         return {}
     return {
         "disagreement": f"The chains' log evidences differ by {np.ptp(estimates):.2f}, probably "

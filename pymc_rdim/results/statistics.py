@@ -42,6 +42,7 @@ UNKNOWN_PREFIX = "rdim_unknown_constant_"
 CENTRED_PREFIX = "rdim_centred_"
 # Present only where they hold.
 GIVEN, GRADIENT_FREE = "rdim_given", "rdim_gradient_free"
+LEAST_TAIL_SAMPLE = 50  # Fewer weights say nothing of the shape of their tail.
 
 
 def group(idata: Any, name: str) -> Any:
@@ -55,10 +56,30 @@ def named(stats: Statistics, prefix: str) -> str:
     return ", ".join(repr(name.removeprefix(prefix)) for name in stats if name.startswith(prefix))
 
 
+def completed(stats: Statistics) -> Statistics:
+    """Return every statistic of a rejection step. Any that stored draws lack is NaN, or zero."""
+    shape = np.shape(next(iter(stats[name] for name in REJECTION if name in stats)))
+    return {
+        name: stats[name] if name in stats else np.full(shape, np.nan if kind is float else 0, kind)
+        for name, kind in REJECTION.items()
+    }
+
+
+def draw_dims(array: Any) -> list[str]:
+    """Return the dimensions along which a labelled array's draws run.
+
+    ArviZ stacks chain and draw into one called "sample", but a model may use that name too.
+    """
+    if "draw" not in array.dims and "draw" not in array.coords:
+        return [dim for dim in ("chain", "sample") if dim in array.dims]
+    dims = ["chain", *array["draw"].dims]
+    return [dim for dim in dims if dim in array.dims]
+
+
 def by_chain(array: Any) -> Any:
     """Return a labelled array with chain and draw first, however it was selected or stacked."""
-    if "sample" in array.dims:
-        array = array.unstack("sample")
+    for stacked in set(draw_dims(array)) - {"chain", "draw"}:
+        array = array.unstack(stacked)
     array = array.expand_dims([dim for dim in ("chain", "draw") if dim not in array.dims])
     return array.transpose("chain", "draw", ...)
 
@@ -110,7 +131,7 @@ def pareto_k(log_weights: Array) -> float:
     from arviz_stats.base import array_stats
 
     log_weights = log_weights[np.isfinite(log_weights)]
-    if len(log_weights) < 50:
+    if len(log_weights) < LEAST_TAIL_SAMPLE:
         return np.nan
     try:
         with np.errstate(all="ignore"):

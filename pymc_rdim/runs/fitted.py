@@ -1,18 +1,15 @@
 """A target together with its envelope: what the step and the driver both sample from."""
 
 import logging
-import numbers
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from rich.console import Console
 from rich.live import Live
 
-from pymc_rdim.densities.mixture import Density
 from pymc_rdim.errors import ModelError
 from pymc_rdim.exact.posterior import Problem
 from pymc_rdim.fit.budgets import Effort
@@ -26,11 +23,17 @@ from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array, Rng, serial_blas
 from pymc_rdim.reductions.emulator.density import Emulated
 from pymc_rdim.runs.given_density import GivenDensity
+from pymc_rdim.runs.hints import head_start_from
 from pymc_rdim.runs.identity import is_fitted_to, stamped
+from pymc_rdim.runs.options import FitOptions
 
 MAX_SIZE = 50_000
 QUIET_SECONDS = 2.0  # A fit that ends sooner shows nothing.
 LOG_SECONDS = 30.0  # A file cannot show a live line, so it gets a new one this often.
+# A batch should repay its overhead, or with an executor keep the workers busy.
+BATCH_SECONDS, MOST_IN_BATCH, WORKERS_BATCH = 3e-4, 256, 32
+SPREAD_DRAWS, CORE_DRAWS = 20, 13  # Of so many draws from h, the densest are typical of π too.
+RELATIVE_ROUNDING, ROUNDING_NATS = 1e-9, 1e-3  # Two estimates with one seed differ by no more.
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,9 @@ class Fitted:
     @property
     def least_batch(self) -> int:
         """The fewest trials worth evaluating together."""
-        return 32 if self.target.evaluator.workers else self.problem.affordable(3e-4, 1, 256)
+        if self.target.evaluator.workers:
+            return WORKERS_BATCH
+        return self.problem.affordable(BATCH_SECONDS, 1, MOST_IN_BATCH)
 
 
 @contextmanager
@@ -90,36 +95,21 @@ def _progress(target: Target, shown: bool) -> Iterator[Callable[[str], None]]:
             live.console.line()
 
 
-def checked_log_c(log_c: Any) -> float | None:
-    """Return the user's constant as a float."""
-    if log_c is None:
-        return None
-    value = np.asarray(log_c)
-    if value.size != 1 or not isinstance(value.item(), numbers.Real) or not np.isfinite(value):
-        raise ValueError(
-            f"log_c must be one finite number, not {log_c!r}. Leave it out to have it chosen."
-        )
-    return float(value.item())
-
-
 def fit_target(
     target: Target,
     rng: Rng,
-    envelope: Any = None,
-    log_c: float | None = None,
-    hints: Sequence[Array] = (),
+    options: FitOptions | None = None,
+    *,
     progressbar: bool = True,
-    effort: float = 1.0,
     is_vouched: bool = False,
-    head_start: Density | None = None,
 ) -> Fitted:
     """Fit an envelope to a target, or check the one that the user gave.
 
     One that ``is_vouched`` for is known to be from this model and data.
     """
-    if not isinstance(effort, numbers.Real) or not 0 < effort < np.inf:
-        raise ValueError(f"effort must be a positive number, such as 1 or 10, not {effort!r}.")
-    budgets = Effort(search=float(effort))
+    options = options or FitOptions()
+    envelope, hints, budgets = options.envelope, options.hints, Effort(search=options.effort)
+    head_start = None if options.draws is None else head_start_from(options.draws)
     _refuse_too_large(target)
     before = target.evaluations
     with numerics(target), _progress(target, progressbar) as announce:
@@ -128,8 +118,7 @@ def fit_target(
                 target,
                 replace(as_problem(target, hints, announce, budgets), head_start=head_start),
                 rng,
-                envelope,
-                log_c,
+                options,
                 is_vouched,
             ),
             lambda fitted: _typical(fitted[1]),
@@ -142,8 +131,9 @@ def fit_target(
 
 
 def _fit(
-    target: Target, problem: Problem, rng: Rng, envelope: Any, log_c: float | None, is_vouched: bool
+    target: Target, problem: Problem, rng: Rng, options: FitOptions, is_vouched: bool
 ) -> tuple[Problem, Envelope]:
+    envelope, log_c = options.envelope, options.log_c
     problem = replace(problem, is_noisy=bool(target.noisy))
     if target.is_opaque and not (target.noisy or target.fault or target.others):
         problem = replace(problem, subjects=GraphSubjects(target, problem))
@@ -164,7 +154,7 @@ def _fit(
         result = assess(problem, GivenDensity(target, envelope), log_c, rng)
     problem = replace(problem, angle_centre=result.angle_centre)
     check(target, problem, result.landmarks[:, :-1])
-    return problem, stamped(result, target, problem)
+    return problem, stamped(result, target)
 
 
 def _check_seeded(target: Target, problem: Problem, x: Array) -> None:
@@ -172,7 +162,7 @@ def _check_seeded(target: Target, problem: Problem, x: Array) -> None:
     (first,) = problem.log_density(x[:1])
     with target.evaluator.forgetting():
         (again,) = problem.log_density(x[:1])
-    if not np.isclose(first, again, 1e-9, 1e-3):
+    if not np.isclose(first, again, RELATIVE_ROUNDING, ROUNDING_NATS):
         raise ModelError(
             f"With the same rng, the log density was {first:.6g} and then {again:.6g} at "
             f"{problem.space.describe(x[0])}. Draw every random number of {target.noisy[0]} from "
@@ -182,9 +172,10 @@ def _check_seeded(target: Target, problem: Problem, x: Array) -> None:
 
 def _typical(envelope: Envelope) -> Array:
     """Return the landmarks, with draws from the core of h between them to show the spread."""
-    landmarks, x = envelope.landmarks[:, :-1], envelope.density.sample(np.random.default_rng(0), 20)
+    landmarks = envelope.landmarks[:, :-1]
+    x = envelope.density.sample(np.random.default_rng(0), SPREAD_DRAWS)
     x = x[np.isfinite(x).all(axis=1)]
-    core = x[np.argsort(-envelope.density.log_density(x))[:13]]
+    core = x[np.argsort(-envelope.density.log_density(x))[:CORE_DRAWS]]
     return np.concatenate([landmarks[:1], core, landmarks[1:]])
 
 

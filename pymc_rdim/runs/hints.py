@@ -1,7 +1,9 @@
 """What the user passed as ``initvals``, as flat vectors."""
 
 import logging
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytensor
 from pytensor.graph.traversal import ancestors
 
 from pymc_rdim.backend.graph import calls_user_code
+from pymc_rdim.calls.spot_checks import far_apart
 from pymc_rdim.densities.mixture import Density
 from pymc_rdim.densities.student.fit import fit_student
 from pymc_rdim.errors import ModelError
@@ -16,15 +19,17 @@ from pymc_rdim.fit.budgets import Effort
 from pymc_rdim.model.initial import initial_point
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
+from pymc_rdim.results.statistics import draw_dims
 
 _log = logging.getLogger("pymc.rdim")
 
 MOST_DRAWS = 1000
 MOST_STARTS = 6  # The search climbs from every one.
+DRAWS_PER_COORDINATE = 4  # Fewer say too little of the covariance to be a head start.
 
 
-def hints_from(target: Target, initvals: Any) -> tuple[list[Array], Density | None]:
-    """Return starts for the search, and a density to begin with if ``initvals`` holds draws.
+def hints_from(target: Target, initvals: Any) -> tuple[list[Array], Array | None]:
+    """Return starts for the search, and the draws that ``initvals`` holds, if it is a run.
 
     Values for only some variables give two starts: one completed from the initial point, and one
     with NaN where nothing was given.
@@ -41,16 +46,11 @@ def hints_from(target: Target, initvals: Any) -> tuple[list[Array], Density | No
 
 
 def _from_values(target: Target, values: Mapping[Any, Any]) -> list[Array]:
-    model, space, given = target.model, target.space, set()
+    model, space = target.model, target.space
     free = {v.name: rv for rv in model.free_RVs for v in (rv, model.rvs_to_values[rv])}
-    for name in (getattr(key, "name", key) for key in values):
-        if name not in free:
-            is_observed = any(name == rv.name for rv in model.observed_RVs)
-            raise ModelError(
-                f"initvals names {name!r}, which is {'observed' if is_observed else 'not free'}. "
-                f"Choose from {[rv.name for rv in model.free_RVs]}."
-            )
-        given.add(free[name])
+    names = [getattr(key, "name", key) for key in values]
+    _refuse_unless_free(names, free, model)
+    given = {free[name] for name in names}
     with np.errstate(all="ignore"):
         point = initial_point(model, values)
         x = space.flatten(point)
@@ -65,6 +65,16 @@ def _from_values(target: Target, values: Mapping[Any, Any]) -> list[Array]:
     return [x] if is_given.all() or not is_given.any() else [x, np.where(is_given, x, np.nan)]
 
 
+def _refuse_unless_free(names: list[str], free: Mapping[str, Any], model: Any) -> None:
+    for name in names:
+        if name not in free:
+            is_observed = any(name == rv.name for rv in model.observed_RVs)
+            raise ModelError(
+                f"initvals names {name!r}, which is {'observed' if is_observed else 'not free'}. "
+                f"Choose from {[rv.name for rv in model.free_RVs]}."
+            )
+
+
 def _allows(target: Target, rv: Any, x: Array) -> bool:
     """Say whether a variable's prior is positive at a point, if that is cheap to tell."""
     term = target.terms[rv]
@@ -75,7 +85,7 @@ def _allows(target: Target, rv: Any, x: Array) -> bool:
     return bool(target.evaluate(program, values, tolerated=(IndexError,))[0] != -np.inf)
 
 
-def _from_draws(target: Target, posterior: Any) -> tuple[list[Array], Density | None]:
+def _from_draws(target: Target, posterior: Any) -> tuple[list[Array], Array | None]:
     x = flat_draws(target, posterior, MOST_DRAWS)
     is_given = ~np.isnan(x).all(axis=0)
     x = np.where(is_given, x, target.space.flatten(target.point))
@@ -88,43 +98,52 @@ def _from_draws(target: Target, posterior: Any) -> tuple[list[Array], Density | 
         )
         return [], None
     # Each start is the draw farthest from those before it, so that separate modes get one each.
-    z = (x - x.mean(axis=0)) / (x.std(axis=0) + 1e-300)
-    rows, distance = [int(np.argmin((z**2).sum(axis=1)))], np.full(len(x), np.inf)
-    for _ in range(MOST_STARTS - 1):
-        distance = np.minimum(distance, ((z - z[rows[-1]]) ** 2).sum(axis=1))
-        rows.append(int(np.argmax(distance)))
-    size = target.space.size
-    has_shape = size <= min(Effort.joint_size, len(x) / 4) and np.ptp(x, axis=0).all()
+    z = (x - x.mean(axis=0)) / (x.std(axis=0) + np.finfo(float).tiny)
+    rows = far_apart(z, MOST_STARTS, first=int(np.argmin((z**2).sum(axis=1))))
+    return list(x[list(dict.fromkeys(rows))]), x
+
+
+def head_start_from(draws: Array) -> Density | None:
+    """Return a density for the fit to begin with, if the draws are enough to show a shape."""
+    count, size = draws.shape
+    if size > min(Effort.joint_size, count / DRAWS_PER_COORDINATE):
+        return None
     with np.errstate(all="ignore"):
-        return list(x[list(dict.fromkeys(rows))]), fit_student(x) if has_shape else None
+        return fit_student(draws) if np.ptp(draws, axis=0).all() else None
 
 
 def flat_draws(target: Target, posterior: Any, most: int) -> Array:
     """Return evenly spaced draws on the sampled scale, with NaN for the variables they lack."""
-    model, space, natural = target.model, target.space, {}
-    for rv in model.free_RVs:
-        if rv.name in posterior.data_vars:
-            array = posterior[rv.name]
-            leading = [dim for dim in ("chain", "draw", "sample") if dim in array.dims]
-            values = array.transpose(*leading, ...).to_numpy()
-            values = values.reshape(-1, *values.shape[len(leading) :])
-            natural[rv] = values[:: max(1, -(-len(values) // most))]
-    x = np.full((max(map(len, natural.values()), default=0), space.size), np.nan)
-    for variable, where in zip(target.variables, space.slices, strict=True):
-        rv, transform = model.values_to_rvs[variable], target.transform(variable)
-        graph = rv if transform is None else transform.forward(rv, *rv.owner.inputs)
-        # A bound may be another variable.
-        inputs = [v for v in ancestors([graph], model.free_RVs) if v in model.free_RVs]
-        if not len(x) or not all(v in natural for v in inputs):
-            continue
-        try:
-            with np.errstate(all="ignore"), pytensor.config.change_flags(cxx=""):
-                values = natural[rv]
-                if transform is not None:
-                    forward = pytensor.function(inputs, graph, "FAST_COMPILE")
-                    columns = (natural[v].astype(v.dtype) for v in inputs)
-                    values = np.array([forward(*row) for row in zip(*columns, strict=True)])
-            x[:, where] = values.reshape(x[:, where].shape)
-        except (TypeError, ValueError):
-            continue  # Another model's variable, with the same name and another shape.
+    natural = {
+        rv: _evenly_spaced(posterior[rv.name], most)
+        for rv in target.model.free_RVs
+        if rv.name in posterior.data_vars
+    }
+    x = np.full((max(map(len, natural.values()), default=0), target.space.size), np.nan)
+    for variable, where in zip(target.variables, target.space.slices, strict=True):
+        # Another model may lack a variable, or have one with the same name and another shape.
+        with suppress(KeyError, TypeError, ValueError):
+            x[:, where] = _transformed(target, variable, natural).reshape(x[:, where].shape)
     return x
+
+
+def _evenly_spaced(array: Any, most: int) -> Array:
+    leading = draw_dims(array)
+    values = array.transpose(*leading, ...).to_numpy()
+    values = values.reshape(-1, *values.shape[len(leading) :])
+    return values[:: max(1, math.ceil(len(values) / most))]
+
+
+def _transformed(target: Target, variable: Any, natural: dict[Any, Array]) -> Array:
+    """Return the draws of a value variable, given those of the free variables."""
+    model = target.model
+    rv, transform = model.values_to_rvs[variable], target.transform(variable)
+    if transform is None:
+        return natural[rv]
+    graph = transform.forward(rv, *rv.owner.inputs)
+    # A bound may be another variable.
+    inputs = [v for v in ancestors([graph], model.free_RVs) if v in model.free_RVs]
+    with np.errstate(all="ignore"), pytensor.config.change_flags(cxx=""):
+        columns = [natural[v].astype(v.dtype) for v in inputs]
+        forward = pytensor.function(inputs, graph, "FAST_COMPILE")
+        return np.array([forward(*row) for row in zip(*columns, strict=True)])

@@ -13,15 +13,18 @@ import numpy as np
 
 from pymc_rdim.calls.checkpoint import PENDING_BYTES, Checkpoint
 from pymc_rdim.calls.evaluator import NotStored, digest
-from pymc_rdim.calls.spot_checks import BULKY_BYTES, choose, witnesses
+from pymc_rdim.calls.spot_checks import BULKY_BYTES, choose, spot_checks
 from pymc_rdim.calls.tasks import CallFailed, Row
 from pymc_rdim.calls.version1 import Continuation
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
+from pymc_rdim.runs.identity import same_log_densities
+from pymc_rdim.runs.options import MOST_SEEDS
 from pymc_rdim.runs.stored_run import stored_draws
 
 SAMPLED_NUMBERS = 256  # With no user code, points are too many to keep: this much of each batch.
-NEGLIGIBLE_NATS = 1e4  # So far below the mode, libraries differ on what overflows.
+LEAST_BULKY_BATCH = 16  # Bulky calls are made a few at a time, but enough to keep workers busy.
+MOVED_BOUND_CHECKS = 8  # Of the points that the prior has come to allow, this many are evaluated.
 
 
 class ResumableTarget(Target):
@@ -48,7 +51,7 @@ class ResumableTarget(Target):
             return logp
         size = len(x)
         if checkpoint.call_bytes > BULKY_BYTES:
-            size = max(16, PENDING_BYTES // 2 // checkpoint.call_bytes)
+            size = max(LEAST_BULKY_BATCH, PENDING_BYTES // 2 // checkpoint.call_bytes)
         return np.concatenate(
             [self._recalled(checkpoint, x[i : i + size]) for i in range(0, len(x), size)]
         )
@@ -74,7 +77,7 @@ class ResumableTarget(Target):
         variables = zip(space.names, map(list, space.shapes), space.dtypes, strict=True)
         header = {
             "variables": [list(variable) for variable in variables],
-            "seed": int(np.random.default_rng().integers(2**62)) if seed is None else seed,
+            "seed": int(np.random.default_rng().integers(MOST_SEEDS)) if seed is None else seed,
         }
         spent, budget, self.budget = self.evaluations, self.budget, np.inf
         with ExitStack() as stack:
@@ -87,7 +90,7 @@ class ResumableTarget(Target):
                 header["seed"] = checkpoint.header["seed"]
                 checkpoint = stack.enter_context(closing(Continuation(checkpoint)))
                 _require_same_run(checkpoint, header, is_seeded=True)
-            changed = {name for name in evaluator.functions if self._has_changed(checkpoint, name)}
+            changed = self._changed_functions(checkpoint)
             if changed & self._in_density:
                 raise checkpoint.refusal(
                     "the function gives other results at stored points, so the log density has "
@@ -105,10 +108,11 @@ class ResumableTarget(Target):
             finally:
                 self._checkpoint = evaluator.checkpoint = None
 
-    def _has_changed(self, checkpoint: Checkpoint, name: str) -> bool:
+    def _changed_functions(self, checkpoint: Checkpoint) -> set[str]:
+        earlier = {name: spot_checks(checkpoint.calls(name)) for name in self.evaluator.functions}
         try:
             with np.errstate(all="ignore"):
-                return self.evaluator.contradicted(name, witnesses(checkpoint.calls(name)))
+                return self.evaluator.changed_functions(earlier)
         except CallFailed as failure:
             failure.error.add_note(f"It was called again at a point stored in {checkpoint.path}.")
             raise failure.error from None
@@ -131,7 +135,8 @@ class ResumableTarget(Target):
         x, logp, allowed = map(np.concatenate, zip(*self._batches.values(), strict=True))
         is_moved = self.prior_allows(x) != allowed
         rows = choose(np.nan_to_num(x[allowed]), logp[allowed]) if allowed.any() else []
-        rows = np.r_[np.flatnonzero(allowed)[rows], np.flatnonzero(is_moved & ~allowed)[-8:]]
+        newly_allowed = np.flatnonzero(is_moved & ~allowed)[-MOVED_BOUND_CHECKS:]
+        rows = np.r_[np.flatnonzero(allowed)[rows], newly_allowed]
         self._require_same(checkpoint, np.where(is_moved, -np.inf, logp), logp, best)
         self._require_same(checkpoint, self._afresh(x[rows]), logp[rows], best)
         points = zip(logp.tolist(), allowed.tolist(), strict=True)
@@ -142,11 +147,7 @@ class ResumableTarget(Target):
             return self.log_density(x)
 
     def _require_same(self, checkpoint: Checkpoint, new: Array, old: Array, best: float) -> None:
-        floor = max(best - NEGLIGIBLE_NATS, -1e300)
-        new, old = np.fmax(new, floor), np.fmax(old, floor)
-        # PyMC 5 works out constants such as log(3) in single precision, and PyMC 6 in double.
-        tolerance = np.clip(1e-6 * np.abs(old), 1e-5, 1e-2)
-        if (np.abs(new - old) > tolerance + 1e4 * self.space.resolution * np.abs(old)).any():
+        if not same_log_densities(new, old, best, self.space.resolution):
             raise checkpoint.refusal(
                 "the log density has changed, so it is from another model or other data"
             )

@@ -1,9 +1,10 @@
 """A run's envelope and draws in a checkpoint, and chains that go on from them."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,31 +14,62 @@ from pymc_rdim.calls.tasks import Row
 from pymc_rdim.exact.chain import Draws
 from pymc_rdim.exact.hybrid import Chain, new_chain
 from pymc_rdim.fit.envelope import Envelope
+from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.results.statistics import completed
 from pymc_rdim.runs.fitted import Fitted
+from pymc_rdim.runs.options import FitOptions
+
+ROUNDING = 1e-9  # Points that differ by no more than this, relatively, are the same.
 
 
 def fit_once(
-    checkpoint: Checkpoint,
-    fit: Callable[[Envelope | None], Fitted],
-    log_c: float | None,
-    hints: Sequence[Array],
+    checkpoint: Checkpoint, target: Target, options: FitOptions, fit: Callable[..., Fitted]
 ) -> Fitted:
-    """Fit with the envelope that was stored for these settings, or fit one and store it."""
-    name = f"envelope/{digest(repr(log_c), hints).hex()}"
+    """Fit with the envelope that was stored for these options, or fit one and store it.
+
+    ``fit`` is `fit_target` with its target and generator.
+    """
+    if not isinstance(options.envelope, Envelope | None):
+        # The user's own h has no stored form. Its trials are replayed from the stored calls.
+        return fit(options)
+    name, start = f"envelope/{options.key()}", target.space.flatten(target.point)
     with tempfile.TemporaryDirectory(prefix="pymc_rdim-") as folder:
         path = Path(folder, "envelope.npz")
         for fields, (content,) in checkpoint.records(name):
-            content.tofile(path)
-            fitted = fit(Envelope.load(path))
-            fitted.target.evaluations = fields["evaluations"]
-            return fitted
-        fitted = fit(None)
+            if _is_from(start, fields):
+                content.tofile(path)
+                fitted = fit(replace(options, envelope=Envelope.load(path)), is_vouched=True)
+                target.evaluations = fields["evaluations"]
+                return fitted
+        fitted = fit(options, is_vouched=_has_made_draws(checkpoint, options))
         fitted.envelope.save(path)
-        fields = {"evaluations": fitted.target.evaluations}
-        checkpoint.put_record(name, fields, [np.fromfile(path, np.uint8)])
+        fields = {"evaluations": target.evaluations, "start": start.tolist()}
+        content = np.fromfile(path, np.uint8)
+        checkpoint.put_record(f"{name}/{digest('', [start]).hex()}", fields, [content])
     checkpoint.commit()
     return fitted
+
+
+def _is_from(start: Array, fields: dict[str, Any]) -> bool:
+    """Say whether a stored fit began at the model's initial point, which is a hint as well."""
+    return np.allclose(fields.get("start", start), start, rtol=ROUNDING)
+
+
+def _has_made_draws(checkpoint: Checkpoint, options: FitOptions) -> bool:
+    """Say whether the envelope that the user gave is the one behind some stored draws."""
+    envelope = options.envelope
+    if envelope is None:
+        return False
+    if options.log_c is not None:
+        envelope = replace(envelope, log_c=options.log_c)
+    chain_counts = {len(arrays[0]) for _, arrays in checkpoint.records("draws/")}
+    return any(checkpoint.records(_draws_name(envelope, count)) for count in chain_counts)
+
+
+def _draws_name(envelope: Envelope, chains: int) -> str:
+    """Return the prefix of stored draws, which go only with the envelope that made them."""
+    return f"draws/{digest(str(chains), [np.array(envelope.log_c), envelope.landmarks]).hex()}/"
 
 
 class Round(NamedTuple):
@@ -72,10 +104,7 @@ class Chains:
 
     def __init__(self, fitted: Fitted, rngs: list[Rng], checkpoint: Checkpoint | None) -> None:
         self._fitted, self._rngs, self._checkpoint = fitted, rngs, checkpoint
-        # Draws go only with the envelope that made them.
-        envelope = fitted.envelope
-        identity = digest(str(len(rngs)), [np.array(envelope.log_c), envelope.landmarks])
-        self._name = f"draws/{identity.hex()}/"
+        self._name = _draws_name(fitted.envelope, len(rngs))
         self._rounds = [] if checkpoint is None else list(_rounds(checkpoint, self._name))
         self._written = len(self._rounds)
         self.unread = [(made.evaluations, batches) for made, batches in self._rounds]
@@ -128,7 +157,7 @@ class Chains:
         for made, batches in self._rounds[origin:]:
             for chain, batch in zip(chains, batches, strict=True):
                 x = chain.run(made.burn + made.kept, made.later)["x"][made.burn :]
-                if not np.allclose(x, batch["x"], rtol=1e-9, atol=0):
+                if not np.allclose(x, batch["x"], rtol=ROUNDING, atol=0):
                     raise NotStored
         return chains
 
@@ -156,7 +185,8 @@ def _rounds(checkpoint: Checkpoint, prefix: str) -> Iterator[tuple[Round, list[D
     for fields, arrays in checkpoint.records(prefix):
         chains = zip(*arrays, strict=True)
         batches = [dict(zip(fields["names"], columns, strict=True)) for columns in chains]
-        yield Round(*(fields[name] for name in Round._fields)), batches
+        made = Round(*(fields[name] for name in Round._fields))
+        yield made, [{"x": b["x"], "lp": b["lp"], **completed(b)} for b in batches]
 
 
 def _part(draws: Draws, rows: slice) -> Draws:

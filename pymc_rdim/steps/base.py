@@ -19,9 +19,12 @@ from pymc_rdim.errors import ModelError
 from pymc_rdim.model.target import Target
 from pymc_rdim.model.variables import value_variables
 from pymc_rdim.numerics import Array, Rng
-from pymc_rdim.steps.compat import Stats, VersionedStep
+from pymc_rdim.runs.options import MOST_SEEDS
+from pymc_rdim.steps.compat import Stats, VersionedStep, model_being_sampled
 
 Point = dict[str, Array]
+
+FIRST_REVIEW = 100  # Where PyMC does not say how many draws it wants, they are judged from here on.
 
 
 class _Notice(SamplerWarning):
@@ -78,7 +81,7 @@ class Step(VersionedStep):
         self._initial_point, self._compile_kwargs = initial_point, compile_kwargs
         self.rng = np.random.default_rng(deepcopy(rng))
         # With no seed the fit is still repeatable, so that pm.sample's seed alone fixes the draws.
-        self._fit_seed = 0 if rng is None else int(self.rng.integers(2**62))
+        self._fit_seed = 0 if rng is None else int(self.rng.integers(MOST_SEEDS))
         model = pm.Model.get_context(error_if_none=False) if model is None else model
         self._follows_context = model is None
         if model is not None:
@@ -95,7 +98,7 @@ class Step(VersionedStep):
         """The value variables that the step samples."""
         # pm.sample asks for these first, and in the parent process, so workers inherit one fit.
         if self._follows_context:
-            model = pm.Model.get_context(error_if_none=False)
+            model = model_being_sampled()
             if model is not None and model is not self._bound:
                 self._bind(model)
         self._require_model()
@@ -108,8 +111,8 @@ class Step(VersionedStep):
     def _require_model(self) -> None:
         if self._bound is None:
             raise ModelError(
-                f"This {type(self).__name__} has no model yet. Give it model=, or make it or call "
-                "pm.sample inside `with model:`."
+                f"This {type(self).__name__} has no model yet. Give it model=, make it inside "
+                "`with model:`, or pass it to pm.sample first."
             )
 
     def _bind(self, model: pm.Model) -> None:
@@ -118,6 +121,8 @@ class Step(VersionedStep):
         self._identity, self._run, self.tune = uuid.uuid4().hex, "", True
         self._process = os.getpid()
         self._warning: SamplerWarning | None
+        self._held: bytes
+        self._until_review: int
         self._remaining: int | None = None
         self._in_sample = self._started = False
         self._chains_run: set[tuple[Any, ...]] = set()
@@ -187,12 +192,7 @@ class Step(VersionedStep):
             self._build()
             self._started = False
         if not self._started:
-            self._require_shapes(point)
-            self._held, self._warning, self._warned = b"", None, set[str]()
-            self._history, self._watched = array("d"), itemgetter(*self._WATCHED)
-            self._until_review = self._remaining or 100
-            self._start(point)
-            self._started = True
+            self._start_chain(point)
         # Bytes, because a worker's point is shared memory that is overwritten.
         held = self._bytes(point)
         values, stats = self._advance(point, held != self._held)
@@ -217,6 +217,14 @@ class Step(VersionedStep):
         stats["warning"], self._warning = self._warning, None
         return point, [stats]
 
+    def _start_chain(self, point: Point) -> None:
+        self._require_shapes(point)
+        self._held, self._warning, self._warned = b"", None, set[str]()
+        self._history, self._watched = array("d"), itemgetter(*self._WATCHED)
+        self._until_review = self._remaining or FIRST_REVIEW
+        self._start(point)
+        self._started = True
+
     def _code_has_changed(self) -> bool:
         """At the start of each call to pm.sample, forget the user's code and try it again."""
         if self._started or not self._in_sample:
@@ -233,8 +241,12 @@ class Step(VersionedStep):
     def _review(self) -> None:
         """Look for problems at the last draw, or every so often if PyMC does not tell it."""
         columns = np.array(self._history).reshape(-1, len(self._WATCHED)).T
-        self._until_review = max(100, 10 ** int(np.log10(columns.shape[1])))
-        self._warn(self._problems(dict(zip(self._WATCHED, columns[:, None], strict=True))))
+        self._until_review = max(FIRST_REVIEW, 10 ** int(np.log10(columns.shape[1])))
+        try:
+            found = self._problems(dict(zip(self._WATCHED, columns[:, None], strict=True)))
+        except Exception as error:  # Raised here, it would cost every chain its draws.
+            found = {"review": f"The run could not be checked for problems, because of {error!r}."}
+        self._warn(found)
 
     def _problems(self, stats: dict[str, Array]) -> dict[str, str]:
         """Return what the ``_WATCHED`` statistics of this chain's kept draws show, by kind."""

@@ -1,8 +1,10 @@
 """The private names of PyMC's steps and traces, and what differs between its versions."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import pymc as pm
 from pymc.backends.base import MultiTrace
 from pymc.backends.ndarray import NDArray
 from pymc.step_methods.compound import BlockedStep, StepMethodState
@@ -13,6 +15,22 @@ from rich.table import Column
 from pymc_rdim.numerics import Rng
 
 Stats = dict[str, Any]
+
+RECENT_DRAWS = 500  # The progress bar averages over about this many.
+
+
+def model_being_sampled() -> pm.Model | None:
+    """Return the model of the ``pm.sample`` that is calling, or else the one in context.
+
+    ``pm.sample(model=model)`` neither enters the model's context nor tells a step of it.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        is_sampling = frame.f_globals.get("__name__") == pm.sample.__module__
+        if is_sampling and isinstance(model := frame.f_locals.get("model"), pm.Model):
+            return model
+        frame = frame.f_back
+    return pm.Model.get_context(error_if_none=False)
 
 
 class VersionedStep(BlockedStep):
@@ -65,7 +83,8 @@ class VersionedStep(BlockedStep):
             state["count"] += 1
             state["failing"] |= stats["warning"] is not None
             for name, average in averages.items():
-                averages[name] += (float(stats[name]) - average) / min(state["count"], 500)
+                memory = min(state["count"], RECENT_DRAWS)
+                averages[name] += (float(stats[name]) - average) / memory
             return {**averages, "failing": state["failing"]}
 
         return (update,)

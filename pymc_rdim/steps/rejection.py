@@ -1,14 +1,13 @@
 """The rejection-driven independence step."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 import pymc as pm
-from pytensor.graph.traversal import ancestors
 
 from pymc_rdim.backend.graph import calls_user_code
 from pymc_rdim.exact.block import BlockChain
@@ -19,71 +18,22 @@ from pymc_rdim.fit.block import unadapted
 from pymc_rdim.fit.envelope import Envelope
 from pymc_rdim.fit.given import reveals_mass
 from pymc_rdim.model.noise import refuse_step
-from pymc_rdim.model.target import Target
-from pymc_rdim.normalising.constants import Gap
-from pymc_rdim.normalising.prior_mass import PriorMass, prior_mass
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
 from pymc_rdim.results.problems import fit_problems, rejection_problems
-from pymc_rdim.runs.fitted import Fitted, checked_log_c, fit_target, numerics
+from pymc_rdim.runs.fitted import Fitted, fit_target, numerics
 from pymc_rdim.runs.hints import hints_from
+from pymc_rdim.runs.options import checked_options
+from pymc_rdim.runs.run_statistics import mass_of_prior, run_statistics
 from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
 
 _log = logging.getLogger("pymc.rdim")
 
 BLOCK_TUNE = 600
-_LOCATION_SCALE = "normal", "multivariate_normal", "t", "laplace", "cauchy", "lognormal"
-_GAP_PREFIXES = {
-    Gap.IMPROPER: statistics.IMPROPER_PREFIX,
-    Gap.VARYING: statistics.VARYING_PREFIX,
-    Gap.UNKNOWN: statistics.UNKNOWN_PREFIX,
-}
-
-
-def loaded(envelope: Any) -> Any:
-    """Return what the user passed as ``envelope``, read from its file if it is a path."""
-    return Envelope.load(envelope) if isinstance(envelope, str | os.PathLike) else envelope
-
-
-def run_statistics(fitted: Fitted, mass: PriorMass, given: Any, log_c: float | None) -> Stats:
-    """Return the statistics that are the same for every draw of a run."""
-    report, target = fitted.envelope.report, fitted.target
-    # The fit of a block saw the other variables only at their initial values.
-    is_final = not target.others
-    flags = [_GAP_PREFIXES[gap] + name for name, gap in mass.gaps.items()]
-    # What a remedy depends on: a stored run is diagnosed without its model.
-    flags += [statistics.CENTRED_PREFIX + name for name in _centred(target)]
-    flags += [statistics.GIVEN] * (log_c is not None or not isinstance(given, Envelope | None))
-    flags += [statistics.GRADIENT_FREE] * bool(target.is_opaque or target.space.is_integer.any())
-    present: Stats = {flag.replace("/", "_"): True for flag in flags}
-    present |= {} if fitted.noise is None else {"rdim_noise": fitted.noise}
-    return present | {
-        "rdim_log_c": fitted.envelope.log_c,
-        "rdim_unreached_mass": report.unreached_mass if is_final else np.nan,
-        "rdim_search_complete": report.search_complete or not is_final,
-        "rdim_log_prior_mass": mass.log_mass,
-        "rdim_constants_mcse": float(np.hypot(mass.mcse, report.normaliser_mcse)),
-        "rdim_whole_model": target.is_whole,
-    }
-
-
-def _centred(target: Target) -> list[str]:
-    """Name the step's variables whose prior has a location and a scale that is itself sampled."""
-    free = set(target.model.free_RVs)
-    return [
-        rv.name
-        for rv in map(target.model.values_to_rvs.get, target.variables)
-        if getattr(rv.owner.op, "name", None) in _LOCATION_SCALE
-        and free & set(ancestors(rv.owner.inputs[-1:]))
-    ]
-
-
-def mass_of_prior(fitted: Fitted) -> PriorMass:
-    """Return the prior's integral, where the run can give an evidence."""
-    if not fitted.target.is_whole:
-        return PriorMass(np.nan, np.nan)
-    with numerics(fitted.target):
-        return prior_mass(fitted.target, fitted.envelope.density)
+IDLE_SECONDS = 5e-6  # Tuning draws that cost more than this are skipped, once they are not needed.
+# Within pm.sample, draws are made ahead in batches of about this long.
+AHEAD_SECONDS, LEAST_AHEAD, MOST_AHEAD, WORKERS_AHEAD = 0.05, 16, 2048, 512
+CAUTIOUS_AHEAD = 8  # Where something else may move the state, a batch grows only to this.
 
 
 class RejectionIndependenceMH(Step):
@@ -160,8 +110,9 @@ class RejectionIndependenceMH(Step):
         compile_kwargs: dict[str, Any] | None = None,
         blocked: bool = True,
     ) -> None:
-        self._given, self._log_c, self._initvals = loaded(envelope), checked_log_c(log_c), initvals
-        self._executor, self._effort, self._progressbar = executor, effort, progressbar
+        self._options, self._initvals = checked_options(envelope, log_c, effort), initvals
+        self._given, self._log_c = self._options.envelope, self._options.log_c
+        self._executor, self._progressbar = executor, progressbar
         self._wants_executor = executor is not None
         self._configure(vars, model, rng, initial_point, compile_kwargs)
 
@@ -185,21 +136,23 @@ class RejectionIndependenceMH(Step):
     def _fit(self, hints: Sequence[Array] = ()) -> Fitted:
         rng = np.random.default_rng(self._fit_seed)
         shown = self._progressbar and not self._in_sample
-        points, head_start = hints_from(self._target, self._initvals)
-        options = self._given, self._log_c, [*points, *hints], shown, self._effort
-        return fit_target(self._target, rng, *options, head_start=head_start)
+        points, draws = hints_from(self._target, self._initvals)
+        options = replace(self._options, hints=[*points, *hints], draws=draws)
+        return fit_target(self._target, rng, options, progressbar=shown)
 
     def _build(self) -> None:
         target = self._target = self._new_target(self._executor)
         self._fitted = self._fit()
         self._by_start = {self._bytes(target.point): self._fitted}
         self._mass = mass_of_prior(self._fitted)
-        self._constants = run_statistics(self._fitted, self._mass, self._given, self._log_c)
+        self._constants = run_statistics(self._fitted, self._mass, self._options)
         self._adapts = bool(target.others) and self._given is None
         envelope = self.envelope
         self._burn_in = burn_in(envelope)
         seconds = trial_cost(self._fitted.problem, envelope.density, envelope.path)
-        self._is_idle = envelope.is_hybrid or seconds * envelope.report.trials_per_draw > 5e-6
+        self._is_idle = (
+            envelope.is_hybrid or seconds * envelope.report.trials_per_draw > IDLE_SECONDS
+        )
         self._feeds_trace = not target.others and calls_user_code(self.model.deterministics)
         self._announced: dict[str, str] = {}
         if not self._in_sample and not target.others:
@@ -230,12 +183,13 @@ class RejectionIndependenceMH(Step):
                 self._start_block()
                 return
             fitted = self._fitted_for(point)
-            self._constants = run_statistics(fitted, self._mass, self._given, self._log_c)
+            self._constants = run_statistics(fitted, self._mass, self._options)
             self._chain = new_chain(fitted.problem, fitted.envelope, self.rng, fitted.least_batch)
             self._chain.restart(target.space.flatten(point))
         self._held = self._bytes(point)
         if self._in_sample:
-            self._ahead = 512 if workers else fitted.problem.affordable(0.05, 16, 2048)
+            affordable = fitted.problem.affordable(AHEAD_SECONDS, LEAST_AHEAD, MOST_AHEAD)
+            self._ahead = WORKERS_AHEAD if workers else affordable
             if self._given is None or fitted.envelope.is_hybrid:
                 self._chain.forget_start(unless_dominated=not self.tune)
 
@@ -315,7 +269,8 @@ class RejectionIndependenceMH(Step):
             with numerics(self._target) if self._ahead > 1 else np.errstate(all="ignore"):
                 later = max(0, (self._remaining or 0) - self._ahead)
                 self._queue = self._unpack(self._chain.run(min(count, self._ahead), later))
-            self._ahead += not moved and self._ahead < 8
+            if not moved and self._ahead < CAUTIOUS_AHEAD:
+                self._ahead += 1
             draw = next(self._queue)
         return draw
 

@@ -25,7 +25,7 @@ from tests.support import (
     values,
 )
 
-WITNESSES = 20  # At most this many calls check that a function of a short run is unchanged.
+SPOT_CHECKS = 20  # At most this many calls check that a function of a short run is unchanged.
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_a_run_resumes_and_repeats_nothing(whole, path, share, error, raised):
     with pytest.raises(raised):
         sample(likelihood, path)
     np.testing.assert_array_equal(sample(likelihood, path), expected)
-    assert len(likelihood.seen) <= calls + WITNESSES
+    assert len(likelihood.seen) <= calls + SPOT_CHECKS
 
 
 class Killed(Recorder):
@@ -192,7 +192,7 @@ def test_bulky_results_leave_a_small_file_that_resumes(path):
         with pytest.raises(KeyboardInterrupt):
             run(counter, path)
     np.testing.assert_array_equal(run(counter, path), expected)
-    assert len(counter.seen) <= len(whole.seen) + 4 * WITNESSES
+    assert len(counter.seen) <= len(whole.seen) + 4 * SPOT_CHECKS
     assert path.stat().st_size < 2000 * len(whole.seen)
 
 
@@ -204,7 +204,7 @@ def test_bulky_arguments_leave_a_small_file_that_is_still_checked(path):
             return values(drive(draws=50, checkpoint=path), "x")
 
     np.testing.assert_array_equal(run(first := Recorder()), run(again := Recorder()))
-    assert len(again.seen) <= WITNESSES
+    assert len(again.seen) <= SPOT_CHECKS
     assert path.stat().st_size < 2000 * len(first.seen)
     with pytest.raises(ValueError, match="log density has changed"):
         run(Recorder(centre=1.01))
@@ -233,7 +233,7 @@ def test_a_later_release_goes_on_from_the_stored_draws_and_resumes_in_turn(path,
     idata = drive(simulator_model(whole := Recorder(), shape=()), 300, checkpoint=path)
     np.testing.assert_array_equal(values(idata, "x")[:, :100], first)
     np.testing.assert_array_equal(np.isnan(values(idata, "added")[0]), np.arange(300) < 100)
-    assert len(whole.seen) < 1.1 * values(idata, "rdim_n_trials")[:, 100:].sum() + WITNESSES
+    assert len(whole.seen) < 1.1 * values(idata, "rdim_n_trials")[:, 100:].sum() + SPOT_CHECKS
     assert_mean(values(idata, "x")[:, 100:, 0], 0.9)
     likelihood = Recorder(fail_at=len(whole.seen) // 2, error=KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
