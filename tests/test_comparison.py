@@ -95,3 +95,44 @@ def test_some_values_give_a_completed_and_a_partial_hint():
     target = Target(model, model.value_vars)
     np.testing.assert_allclose(hints_from(target, {"sigma": np.e})[0], [[0, 1], [np.nan, 1]])
     assert len(hints_from(target, {"mu": 1, "sigma": 1})[0]) == 1
+
+
+@pytest.fixture(scope="module")
+def regression():
+    """Return a model with data of every kind, and another sampler's run of it."""
+    with pm.Model() as model:
+        slope, x, y = pm.Normal("slope"), pm.Data("x", [1.0, 2, 3]), pm.Data("y", [1.1, 1.9, 3.2])
+        pm.Normal("seen", slope * x, 1, observed=y, shape=y.shape)
+        pm.Potential("pull", -pm.Data("strength", 0.0) * slope**2)
+        pm.Deterministic("line", slope * pm.Data("grid", [0.0, 1]))
+        return model, run(pm.Metropolis(), 100, tune=100)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"x": np.zeros(5), "y": np.zeros(5)}, "'seen', 'x'"),
+        ({"y": [1.9, 1.1, 3.2]}, "'seen'"),
+        ({"x": [1.0, 2, 3.001]}, "'x'"),
+        ({"strength": 1.0}, "'strength'"),
+    ],
+)
+def test_a_model_whose_data_are_not_the_runs_is_refused(regression, change, named):
+    model, idata = regression[0].copy(), regression[1]
+    pm.set_data(change, model=model)
+    with pytest.raises(ValueError, match=f"data for {named}.* are not those of the run"):
+        log_marginal_likelihood(idata, model=model)
+    with pytest.raises(ValueError, match=r"Model 'a'.*set them back"):
+        compare({"a": (idata, model)})
+
+
+def test_data_that_the_density_does_not_read_may_change(regression):
+    model, idata = regression[0].copy(), regression[1]
+    pm.set_data({"grid": np.arange(9.0)}, model=model)
+    cov = np.outer([1, 2, 3], [1, 2, 3]) + np.eye(3)
+    assert_right(idata, model, stats.multivariate_normal(cov=cov).logpdf([1.1, 1.9, 3.2]))
+
+
+def test_other_observations_under_another_name_are_refused(regression):
+    with pytest.raises(ValueError, match="data for 'y' are not"):
+        log_marginal_likelihood(regression[1], model=normal_model()[0])

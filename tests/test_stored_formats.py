@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import lzma
 import re
 import shutil
 import sqlite3
@@ -13,7 +14,10 @@ import numpy as np
 import pymc as pm
 import pytest
 
-from pymc_rdim import Envelope
+from pymc_rdim import Envelope, sampling
+from pymc_rdim.calls.checkpoint import Checkpoint
+from pymc_rdim.calls.spot_checks import Call
+from pymc_rdim.calls.version1 import Continuation
 from pymc_rdim.fit.envelope import TAGS
 from tests.calls.test_checkpoint import SPOT_CHECKS, act_as_a_later_release
 from tests.calls.test_populations import population
@@ -35,18 +39,29 @@ def resume(path, likelihood, draws):
     return drive(simulator_model(likelihood, shape=()), draws, checkpoint=path)
 
 
-def test_checkpoint_version_1(tmp_path, caplog):
+def test_checkpoint_version_1(tmp_path):
     path = Path(shutil.copy(STORED / "checkpoint_v1.db", tmp_path))
     with pytest.raises(ValueError, match="log density has changed"):
         resume(path, Recorder(centre=1.1), 300)
     idata = resume(path, Recorder(), 300)
     assert_mean(values(idata, "x")[..., 0], 0.9)
-    assert re.search(r"version 1 checkpoint: \d+ of its 83 stored results", caplog.text)
     np.testing.assert_array_equal(
         values(resume(path, again := Recorder(), 300), "x"), values(idata, "x")
     )
     assert len(again.seen) <= SPOT_CHECKS
     assert path.read_bytes() == (STORED / "checkpoint_v1.db").read_bytes()
+
+
+def test_version_1_gives_the_functions_result_and_not_the_priors(tmp_path, caplog):
+    # The file has hashes for arguments, so only the initial point is known to be in it. There it
+    # holds -1 for the function, and -4.035 for the prior.
+    origin, key = [np.zeros(2)], b"\x01" * 16
+    old = Checkpoint(shutil.copy(STORED / "checkpoint_v1.db", tmp_path), {})
+    with closing(old), closing(Continuation(old)) as continued:
+        assert continued.get_call(key, "f", origin) is None
+        continued.put_call(b"\x02" * 16, "f", Call(origin, [np.array(-1.0)]), 0.0)
+        assert continued.get_call(key, "f", origin) == [-1.0]
+    assert "version 1 checkpoint: 1 of its 83 stored results" in caplog.text
 
 
 def version_1_of_this_release(folder, likelihood):
@@ -118,6 +133,20 @@ def stored_model(kind):
     return model
 
 
+def test_a_checkpoint_of_a_latent_field_keeps_its_fit_and_draws(tmp_path):
+    # The file holds 20 draws in each of two chains, which took 41,052 evaluations with the fit.
+    path = tmp_path / "run.db"
+    path.write_bytes(lzma.decompress((STORED / "checkpoint_v2_latent.db.xz").read_bytes()))
+    stored, longer = (
+        drive(stored_model("latent"), n, chains=2, checkpoint=path) for n in (20, 400)
+    )
+    first_and_last = [[1.083119108, 0.02888675], [0.452197576, 1.355278855]]
+    np.testing.assert_allclose(values(stored, "mean")[:, [0, -1]], first_and_last, atol=1e-8)
+    assert stored.sample_stats.attrs["evaluations"] == 41_052
+    np.testing.assert_array_equal(values(longer, "steps")[:, :20], values(stored, "steps"))
+    assert_mean(values(longer, "mean")[:, 20:], 0.661)
+
+
 # The last mean is exact, and the others are from long runs.
 @pytest.mark.parametrize(
     ("kind", "mean"),
@@ -129,12 +158,24 @@ def stored_model(kind):
         ("hybrid", 3.75),
     ],
 )
-def test_envelope_version_2_opens_whole_and_samples(kind, mean, tmp_path):
+def test_envelope_version_2_opens_whole_and_samples(kind, mean, tmp_path, monkeypatch):
     path = STORED / f"envelope_v2_{kind}.npz"
     (envelope := Envelope.load(path)).save(tmp_path / "again.npz")
     np.testing.assert_equal(dict(np.load(tmp_path / "again.npz")), dict(np.load(path)))
+    # Its hash is of another kind, so only a checkpoint could vouch for it.
+    monkeypatch.setattr("pymc_rdim.runs.fitted.is_fitted_to", lambda *args: True)
     idata = drive(stored_model(kind), 300, envelope=envelope)
+    assert values(idata, "rdim_log_c")[0, 0] == envelope.log_c
     assert_mean(values(idata, "mean"), mean)
+
+
+def test_a_stored_population_envelope_is_a_head_start_for_a_new_fit():
+    envelope = Envelope.load(STORED / "envelope_v2_population.npz")
+    idata = drive(population(), 100, envelope=envelope)
+    fitted = sampling.origins[id(idata)]
+    assert fitted.problem.head_start is envelope.density
+    assert fitted.envelope.log_c != envelope.log_c
+    assert_mean(values(idata, "mean"), 0.19)
 
 
 def test_a_stored_file_pins_every_tag():

@@ -156,7 +156,7 @@ def diagnose(idata: Any) -> Diagnosis:
     for stats in moves:
         found |= rules.involutive_problems(stats)
     # Draws that should be nearly independent are at fault if slow; a walk's only need time.
-    is_independent = any(np.all(stats["rdim_whole_model"]) for stats in steps)
+    is_independent = any(map(rules.is_whole, steps))
     least_ess = rules.MIN_ESS if is_independent else rules.MIN_ESS_FOR_MEANS
     mixing, ess = rules.mixing_problems(posterior, least_ess), min(posterior.mixing[0], default=0)
     if not is_independent and "slow" in mixing:

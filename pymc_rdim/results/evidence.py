@@ -16,6 +16,7 @@ from pymc_rdim.results.draws import PosteriorGroup
 from pymc_rdim.results.problems import (
     disagreement,
     is_hybrid,
+    is_whole,
     mean_ratio,
     mixing_problems,
     rejection_problems,
@@ -62,7 +63,7 @@ class Evidence:
 def evidence_of(idata: Any, posterior: PosteriorGroup | None = None) -> Evidence:
     """Estimate log p(data) from the trials behind a run of the rejection step on a whole model."""
     posterior = posterior or PosteriorGroup(idata)
-    whole = [s for s in statistics.read_rejection(idata) if np.all(s["rdim_whole_model"])]
+    whole = [s for s in statistics.read_rejection(idata) if is_whole(s)]
     if not whole:
         raise ValueError(
             "The step sampled only some of the model's variables, so its trials say nothing of the "

@@ -105,11 +105,14 @@ def rejection_problems(
     return found
 
 
+def is_whole(stats: Statistics) -> bool:
+    """Say whether the step sampled every variable."""
+    return bool(np.all(stats["rdim_whole_model"]))
+
+
 def is_hybrid(stats: Statistics) -> bool:
     """Say whether local moves were cycled with the rejection step on a whole model."""
-    return bool(
-        np.all(stats["rdim_whole_model"]) and np.isfinite(stats["rdim_walk_acceptance"]).any()
-    )
+    return is_whole(stats) and bool(np.isfinite(stats["rdim_walk_acceptance"]).any())
 
 
 def _is_carried(stats: Statistics) -> bool:
@@ -125,7 +128,7 @@ def long_stays(stats: Statistics) -> tuple[int, bool, bool]:
     lengths = stays(stats["rdim_accepted"])
     tolerated = max(LONG_STAY, LONG_STAY_SHARE * stats["rdim_accepted"].shape[1])
     excesses = [] if _is_carried(stats) else [lengths / tolerated]
-    if np.all(stats["rdim_whole_model"]) and not is_hybrid(stats):
+    if is_whole(stats) and not is_hybrid(stats):
         # A weight is the stay to be expected. Under a very low c only their spread matters.
         weights = stats["rdim_candidate_log_weight"]
         log_stays = np.fmin(weights - max(0, np.median(weights)), MOST_LOG_WEIGHT)
@@ -203,7 +206,7 @@ def mean_ratio(log_sums: Any, trials: Any) -> tuple[float, float]:
 
 def disagreement(stats: Statistics) -> dict[str, str]:
     """Report chains whose envelopes saw different amounts of mass."""
-    if not np.all(stats["rdim_whole_model"]) or np.ptp(stats["rdim_log_c"]) == 0:
+    if not is_whole(stats) or np.ptp(stats["rdim_log_c"]) == 0:
         return {}
     chains = zip(stats["rdim_log_ratio_sum"], stats["rdim_n_trials"], strict=True)
     estimates, errors = np.array([mean_ratio(*chain) for chain in chains]).T

@@ -14,6 +14,7 @@ import pytest
 
 from pymc_rdim import LikelihoodError, black_box, sampling
 from pymc_rdim.exact.chain import IndependenceChain
+from pymc_rdim.results import statistics
 from pymc_rdim.runs import stored_run as progress
 from tests.support import (
     Recorder,
@@ -222,7 +223,10 @@ def act_as_a_later_release(monkeypatch):
             return super().run(count, later) | {"added": np.ones(count)}
 
     monkeypatch.setattr(progress, "new_chain", Chain)
-    monkeypatch.setattr(sampling, "fit_target", lambda t, rng, *a: fit(t, rng.spawn(7)[-1], *a))
+    monkeypatch.setattr(
+        sampling, "fit_target", lambda t, rng, *a, **k: fit(t, rng.spawn(7)[-1], *a, **k)
+    )
+    monkeypatch.setitem(statistics.REJECTION, "added", float)
 
 
 def test_a_later_release_goes_on_from_the_stored_draws_and_resumes_in_turn(path, monkeypatch):
@@ -241,9 +245,17 @@ def test_a_later_release_goes_on_from_the_stored_draws_and_resumes_in_turn(path,
     np.testing.assert_array_equal(sample(likelihood, twin, 300), values(idata, "x"))
 
 
-@pytest.mark.parametrize(
-    "options", [{"target_ess": 600}, {"chains": 2}, {"log_c": -1.0}, {"max_evaluations": 2000}]
-)
+OTHER_SETTINGS = {
+    "target_ess": {"target_ess": 600},
+    "chains": {"chains": 2},
+    "log_c": {"log_c": -1.0},
+    "max_evaluations": {"max_evaluations": 2000},
+    "effort": {"effort": 3},
+    "initvals": {"initvals": {"x": [2.0, -1.0]}},
+}
+
+
+@pytest.mark.parametrize("options", OTHER_SETTINGS.values(), ids=OTHER_SETTINGS)
 def test_other_settings_give_the_draws_of_a_run_with_no_file(path, options):
     sample(Recorder(), path, 60)
     np.testing.assert_array_equal(*(sample(Recorder(), p, **options) for p in (None, path)))

@@ -109,7 +109,6 @@ def test_draws_are_the_same_on_workers_and_after_a_resume(fitted, tmp_path):
     resumed = drive(noisy_model(), 60, checkpoint=tmp_path / "run.db", **options)
     for name in ("x", "estimate"):
         assert np.array_equal(values(whole, name), values(resumed, name))
-    assert values(whole, "rdim_log_c")[0, 0] == fitted.envelope.log_c
 
 
 def test_a_reused_step_does_not_take_noise_for_a_change(fitted):

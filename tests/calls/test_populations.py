@@ -121,7 +121,7 @@ def test_the_envelope_is_saved_and_a_run_resumes(fitted, tmp_path):
     drive(population(), 10, chains=1, **options)
     resumed = drive(population(), 20, chains=1, **options)
     assert np.allclose(values(whole, "z"), values(resumed, "z"))
-    assert resumed.sample_stats.attrs["evaluations"] < 200
+    assert resumed.sample_stats.attrs["evaluations"] == whole.sample_stats.attrs["evaluations"]
 
 
 def test_an_emulators_gradient_is_right_within_its_reach_and_beyond():

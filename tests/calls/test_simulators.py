@@ -19,9 +19,10 @@ from pytensor.compile.ops import wrap_py
 from pytensor.graph.op import Op
 
 from benchmarks import simulators
-from pymc_rdim import LikelihoodError, ModelError, RejectionIndependenceMH, black_box, fit_envelope
+from pymc_rdim import LikelihoodError, ModelError, RejectionIndependenceMH, black_box
 from pymc_rdim.calls import workers
 from pymc_rdim.model.target import Target
+from pymc_rdim.sampling import origins
 from tests.support import (
     Recorder,
     assert_evidence,
@@ -42,12 +43,13 @@ def test_no_call_is_wasted(through_pymc):
         log_likelihood = black_box(likelihood, x)
         pm.Deterministic("kept", log_likelihood)
         pm.Potential("likelihood", log_likelihood)
-        envelope = fit_envelope()
-        fitting = len(likelihood.seen)
         if through_pymc:
-            idata = run(RejectionIndependenceMH(envelope=envelope), 500, tune=1000)
+            step = RejectionIndependenceMH()
+            fitting = len(likelihood.seen)
+            idata = run(step, 500, tune=1000)
         else:
-            idata = drive(draws=250, envelope=envelope)
+            idata = drive(draws=250)
+            fitting = origins[id(idata)].envelope.report.evaluations
     seen = np.array(likelihood.seen)
     assert seen.min() >= 0
     # The call that finds the shape is not kept: the function may change before it is sampled.

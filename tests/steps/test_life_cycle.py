@@ -283,7 +283,7 @@ def test_few_tuning_draws_are_asked_for():
 def test_a_step_with_no_model_takes_each_that_it_is_sampled_in(make):
     step = make()
     with pytest.raises(ModelError, match="no model yet"):
-        run(step, model=scale_model())
+        step.vars  # noqa: B018
     with scale_model():
         np.testing.assert_array_equal(values(run(step, 50), "mu"), values(run(make(), 50), "mu"))
     with normal_model()[0]:
