@@ -111,7 +111,7 @@ def regression():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"x": np.zeros(5), "y": np.zeros(5)}, "'seen', 'x'"),
+        ({"x": np.zeros(5), "y": np.zeros(5)}, "'seen', .*'x'"),
         ({"y": [1.9, 1.1, 3.2]}, "'seen'"),
         ({"x": [1.0, 2, 3.001]}, "'x'"),
         ({"strength": 1.0}, "'strength'"),

@@ -140,7 +140,7 @@ def long_stays(stats: Statistics) -> tuple[int, bool, bool]:
 def _thinnest(stats: Statistics, posterior: PosteriorGroup | None) -> str:
     if posterior is None:
         return " diagnose(idata) says where."
-    place = posterior.place_of(stats["rdim_log_weight"] * stats["rdim_accepted"])
+    place = posterior.place_of(np.where(stats["rdim_accepted"], stats["rdim_log_weight"], 0))
     return f" It is worst at {place}." if place else ""
 
 

@@ -60,7 +60,7 @@ class FitOptions:
 
 def checked_options(envelope: Any = None, log_c: Any = None, effort: Any = 1.0) -> FitOptions:
     """Check what needs no model, and read the envelope from its file if it is a path."""
-    if not isinstance(effort, numbers.Real) or not 0 < effort < np.inf:
+    if not isinstance(effort, numbers.Real) or not 0 < float(effort) < np.inf:
         raise ValueError(f"effort must be a positive number, such as 1 or 10, not {effort!r}.")
     if isinstance(envelope, str | os.PathLike):
         envelope = Envelope.load(envelope)

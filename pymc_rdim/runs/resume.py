@@ -7,7 +7,7 @@ same now at all of them, the stored envelope and draws are as good as new.
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,11 @@ LEAST_BULKY_BATCH = 16  # Bulky calls are made a few at a time, but enough to ke
 MOVED_BOUND_CHECKS = 8  # Of the points that the prior has come to allow, this many are evaluated.
 
 
+class _StoredPoint(NamedTuple):
+    logp: float
+    is_allowed: bool  # By the prior, so that it counted as an evaluation.
+
+
 class ResumableTarget(Target):
     """A target that can record its evaluations in a checkpoint."""
 
@@ -34,7 +39,7 @@ class ResumableTarget(Target):
         self._checkpoint: Checkpoint | None = None
         # Densities that the stored calls cannot give again, as those were bulky.
         self._batches: dict[bytes, Row] = {}
-        self._points: dict[bytes, tuple[float, bool]] = {}
+        self._points: dict[bytes, _StoredPoint] = {}
         super().__init__(*args, **kwargs)
         self._in_density = set(self.evaluator.functions)
 
@@ -58,11 +63,11 @@ class ResumableTarget(Target):
 
     def _recalled(self, checkpoint: Checkpoint, x: Array) -> Array:
         if (batch := self._batches.get(digest("", [x]))) is not None:
-            self.evaluations += int(batch[2].sum())
+            self.evaluations += int(np.count_nonzero(batch[2]))
             return batch[1].copy()
         found = [self._points.get(row.tobytes()) for row in x]
-        logp = np.array([point[0] if point else np.nan for point in found])
-        self.evaluations += sum(point[1] for point in found if point)
+        logp = np.array([point.logp if point else np.nan for point in found])
+        self.evaluations += len([point for point in found if point and point.is_allowed])
         if (new := np.array([point is None for point in found])).any():
             x = x if new.all() else x[new]
             with checkpoint.holding_bulky():
@@ -139,7 +144,7 @@ class ResumableTarget(Target):
         rows = np.r_[np.flatnonzero(allowed)[rows], newly_allowed]
         self._require_same(checkpoint, np.where(is_moved, -np.inf, logp), logp, best)
         self._require_same(checkpoint, self._afresh(x[rows]), logp[rows], best)
-        points = zip(logp.tolist(), allowed.tolist(), strict=True)
+        points = map(_StoredPoint, logp.tolist(), allowed.tolist())
         self._points = dict(zip((row.tobytes() for row in x), points, strict=True))
 
     def _afresh(self, x: Array) -> Array:
