@@ -10,8 +10,8 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors, walk
 
+from pymc_rdim.backend.arrays.operations import Operation
 from pymc_rdim.backend.graph import Simplifier, is_dense, rebuilt
-from pymc_rdim.backend.operations import Operation
 from pymc_rdim.compat import is_lazy
 from pymc_rdim.numerics import Array
 

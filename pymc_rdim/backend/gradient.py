@@ -21,7 +21,7 @@ from pymc_rdim.backend.graph import (
     scalar_op,
     static_size,
 )
-from pymc_rdim.backend.sums import added, quick_softplus, rearranged
+from pymc_rdim.backend.rearranging.sums import added, quick_softplus, rearranged
 from pymc_rdim.compat import SLogDet
 
 

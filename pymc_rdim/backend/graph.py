@@ -31,7 +31,7 @@ from pytensor.tensor.math import All, Prod
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 from pytensor.tensor.type import TensorType
 
-from pymc_rdim.backend.operations import elementwise, performer
+from pymc_rdim.backend.arrays.operations import elementwise, performer
 from pymc_rdim.compat import SLogDet, is_lazy, types_follow_values
 
 _SATURATING = ("Exp", "Expm1", "Sigmoid", "Erf", "Erfc", "Softplus", "Iv", "Ive", "Kve", "Prod")

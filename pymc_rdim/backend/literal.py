@@ -16,9 +16,9 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 
-from pymc_rdim.backend.blockwise import core_node
+from pymc_rdim.backend.arrays.blockwise import core_node
+from pymc_rdim.backend.arrays.operations import performer
 from pymc_rdim.backend.graph import is_opaque, is_soft_check
-from pymc_rdim.backend.operations import performer
 from pymc_rdim.compat import is_lazy, scan_copy
 from pymc_rdim.numerics import Array
 

@@ -10,8 +10,8 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.tensor.blockwise import Blockwise
 
-from pymc_rdim.backend.blockwise import core_node
-from pymc_rdim.backend.operations import performer
+from pymc_rdim.backend.arrays.blockwise import core_node
+from pymc_rdim.backend.arrays.operations import performer
 from pymc_rdim.calls.evaluator import Evaluator
 from pymc_rdim.calls.tasks import CallFailed, Row
 from pymc_rdim.errors import ModelError

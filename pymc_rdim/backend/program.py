@@ -15,13 +15,13 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
+from pymc_rdim.backend.arrays.blockwise import batched, with_one_batch_axis
+from pymc_rdim.backend.arrays.operations import Operation, array_function, operation
+from pymc_rdim.backend.arrays.scans import batched_scan, can_carry_batch
 from pymc_rdim.backend.batch_ops import BatchOp, with_batch_ops
-from pymc_rdim.backend.blockwise import batched, with_one_batch_axis
 from pymc_rdim.backend.gradient import Backward
 from pymc_rdim.backend.graph import Simplifier, constant, core_op, is_opaque, prepare
 from pymc_rdim.backend.opaque import Calls
-from pymc_rdim.backend.operations import Operation, array_function, operation
-from pymc_rdim.backend.scans import batched_scan, can_carry_batch
 from pymc_rdim.calls.evaluator import Evaluator
 from pymc_rdim.numerics import Array
 

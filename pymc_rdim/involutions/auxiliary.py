@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_rdim.backend.sums import added
+from pymc_rdim.backend.rearranging.sums import added
 from pymc_rdim.errors import ModelError
 from pymc_rdim.exact.space import Space
 from pymc_rdim.model.draws import RandomFunction, drawer, shape_of

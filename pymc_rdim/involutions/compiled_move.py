@@ -10,9 +10,9 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_rdim.backend.graph import Simplifier
-from pymc_rdim.backend.sums import added, total
+from pymc_rdim.backend.rearranging.sums import added, total
 from pymc_rdim.exact.space import Space
-from pymc_rdim.involutions.involution import Move
+from pymc_rdim.involutions.involution import MoveGraph
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
 
@@ -27,7 +27,7 @@ def _unpacked(
     }
 
 
-class Proposal:
+class CompiledMove:
     """Maps flat x and z to one array: x', log π(x'), the log correction, and whether T reverses.
 
     Attributes
@@ -36,7 +36,7 @@ class Proposal:
         The value variables outside the step whose values the call also takes.
     """
 
-    def __init__(self, target: Target, move: Move) -> None:
+    def __init__(self, target: Target, move: MoveGraph) -> None:
         self._target, size = target, target.space.size
         state = [target.symbols[variable] for variable in target.variables]
         # Only the target knows what to make of a prior that raises, or of a graph that failed.

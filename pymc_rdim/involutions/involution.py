@@ -26,7 +26,7 @@ PROBES = 200
 
 
 @dataclass(frozen=True)
-class Move:
+class MoveGraph:
     """A proposal, in terms of a target's symbols and those of z.
 
     Attributes
@@ -46,7 +46,7 @@ class Move:
     reverses: Variable
 
 
-def walk_move(target: Target) -> Move:
+def walk_move(target: Target) -> MoveGraph:
     """Return the random walk, for a z that is symmetric and already scaled."""
     state = [target.symbols[variable] for variable in target.variables]
     z = [pt.tensor(dtype="float64", shape=x.type.shape) for x in state]
@@ -59,13 +59,13 @@ def walk_move(target: Target) -> Move:
     ]
     space = Space(target.space.names, target.space.shapes, ("float64",) * len(z))
     new_state = [new.astype(x.dtype) for x, new in zip(state, new_state, strict=True)]
-    return Move(
+    return MoveGraph(
         z, space, new_state, pt.constant(0.0, dtype="float64"), pt.all([np.array(True), *narrow])
     )
 
 
 class Involution:
-    """Builds and checks the `Move` for a function of the user's."""
+    """Builds and checks the `MoveGraph` for a function of the user's."""
 
     def __init__(
         self, target: Target, involution: Callable[..., Any], auxiliary: Auxiliary, log_jac_det: Any
@@ -94,7 +94,7 @@ class Involution:
         self._derived = self._derive()
         (log_q,) = self._prepared([auxiliary.log_density])
         jacobian = self._derived if self._given is None else self._given
-        self.move = Move(
+        self.move = MoveGraph(
             auxiliary.symbols,
             auxiliary.space,
             self._new[: len(target.variables)],

@@ -10,8 +10,8 @@ from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import Elemwise
 
+from pymc_rdim.backend.arrays.operations import performer
 from pymc_rdim.backend.graph import prepare, static_size
-from pymc_rdim.backend.operations import performer
 from pymc_rdim.backend.program import Program
 from pymc_rdim.calls.evaluator import Evaluator
 from pymc_rdim.numerics import Array

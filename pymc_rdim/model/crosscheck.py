@@ -27,7 +27,7 @@ NEGLIGIBLE = 25.0  # Nats below the mass at which a density may as well be zero.
 WORK = 5e6  # Past this much `Literal.work`, no more points are checked than must be.
 
 
-class Witness:
+class Crosscheck:
     """Compares a target with PyMC, and makes it fall back to PyMC's function if they differ."""
 
     def __init__(self, target: "Target") -> None:
@@ -36,7 +36,7 @@ class Witness:
         self._scans: dict[Any, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Witness, (None,), {"_target": self._target}
+        return Crosscheck, (None,), {"_target": self._target}
 
     def note(self, zeros: Array) -> None:
         """Remember a few rows at which the density was NaN or −inf, in case they lie near mass."""

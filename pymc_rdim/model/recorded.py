@@ -100,7 +100,7 @@ class Recorded:
 
     def _difference(self, values: list[Array], ours: list[Array]) -> str | None:
         """Name a variable whose value at one row is not PyMC's."""
-        literal = self._target.witness.literal(values)
+        literal = self._target.crosscheck.literal(values)
         with suppress(Exception):  # Whatever cannot run as written is left to PyMC.
             if all(
                 self._agree(value, literal(graph))

@@ -25,7 +25,7 @@ from pymc_rdim.backend.graph import (
 from pymc_rdim.calls.evaluator import Evaluator
 from pymc_rdim.errors import ModelError
 from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.model.crosscheck import Witness
+from pymc_rdim.model.crosscheck import Crosscheck
 from pymc_rdim.model.noise import is_only_added
 from pymc_rdim.model.posterior import as_problem
 from pymc_rdim.model.target import Evaluable, Target
@@ -148,7 +148,7 @@ class _Emulated(Target):
 
     def __init__(self, target: Target, terms: Sequence[Variable]) -> None:
         self.__dict__.update(target.__dict__)
-        self.evaluator, self.budget, self.witness = Evaluator(), np.inf, Witness(self)
+        self.evaluator, self.budget, self.crosscheck = Evaluator(), np.inf, Crosscheck(self)
         self.terms, self._next_check = dict(zip(target.terms, terms, strict=True)), np.inf
         self._build()
 

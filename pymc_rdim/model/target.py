@@ -33,13 +33,13 @@ from pymc_rdim.backend.graph import (
 )
 from pymc_rdim.backend.literal import Compiled
 from pymc_rdim.backend.program import Program
-from pymc_rdim.backend.sums import added, total
+from pymc_rdim.backend.rearranging.sums import added, total
 from pymc_rdim.calls.evaluator import Evaluator
 from pymc_rdim.calls.workers import CallFailed, WorkersFailed
 from pymc_rdim.compat import stored_value
 from pymc_rdim.errors import BudgetError, LikelihoodError, ModelError
 from pymc_rdim.exact.space import Space, describe
-from pymc_rdim.model.crosscheck import Witness
+from pymc_rdim.model.crosscheck import Crosscheck
 from pymc_rdim.model.initial import initial_point
 from pymc_rdim.model.noise import Keys, noisy_boxes, refuse_biased, refuse_step
 from pymc_rdim.model.priors.tables import is_foreign, within_tables
@@ -79,7 +79,7 @@ class Target:
         The Ops that make the density an estimate.
     keys : Keys
         Seeds them. ``extra`` holds its symbol, if the model needs that.
-    witness : Witness
+    witness : Crosscheck
         Checks the density against PyMC's.
     fault : str or None
         Why PyMC's own function is being used, if it is.
@@ -143,7 +143,7 @@ class Target:
             f: within_tables(terms[f], model.rvs_to_values[f]) for f in self.foreign
         }
         self.fault: str | None = None
-        self.witness = Witness(self)
+        self.crosscheck = Crosscheck(self)
         try:
             self._build()
         except (ModelError, LikelihoodError):
@@ -302,11 +302,11 @@ class Target:
         except _GraphFailed as failure:
             result = self._despite(failure, x)
         if not self.fault:
-            self.witness.note(x[~np.isfinite(result)])
+            self.crosscheck.note(x[~np.isfinite(result)])
         # A block was checked only under the other variables' initial values.
         if self._contexts >= self._next_check and np.isfinite(result).any():
             self._next_check *= np.inf if self.is_opaque else 10
-            self.witness.check(x[result >= np.nanmedian(result[np.isfinite(result)])])
+            self.crosscheck.check(x[result >= np.nanmedian(result[np.isfinite(result)])])
             return self.log_density(x) if self.fault else result
         return result
 
@@ -315,7 +315,7 @@ class Target:
         cause = failure.__cause__
         try:
             if not self.fault:
-                self.witness.as_written(failure.values)
+                self.crosscheck.as_written(failure.values)
         except Exception as error:
             if type(error) is type(cause) and not isinstance(error, _UNIMPLEMENTED):
                 raise LikelihoodError(*failure.args) from cause

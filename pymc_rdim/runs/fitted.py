@@ -123,7 +123,7 @@ def fit_target(
     _refuse_too_large(target)
     before = target.evaluations
     with numerics(target), _progress(target, progressbar) as announce:
-        problem, result = target.witness.around(
+        problem, result = target.crosscheck.around(
             lambda: _fit(
                 target,
                 replace(as_problem(target, hints, announce, budgets), head_start=head_start),

@@ -11,8 +11,8 @@ import pymc as pm
 from pymc_rdim.errors import ModelError
 from pymc_rdim.exact.kernels import involutive
 from pymc_rdim.involutions.auxiliary import Auxiliary
-from pymc_rdim.involutions.compiled_move import Proposal
-from pymc_rdim.involutions.involution import Involution, Move
+from pymc_rdim.involutions.compiled_move import CompiledMove
+from pymc_rdim.involutions.involution import Involution, MoveGraph
 from pymc_rdim.model.noise import refuse_step
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
@@ -21,7 +21,7 @@ from pymc_rdim.runs.fitted import numerics
 from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
 
 BATCH = 1024
-FIRST_CHECK = 100  # The draw at which a chain first shows its states to the witness.
+FIRST_CHECK = 100  # The draw at which a chain first shows its states to the crosscheck.
 
 
 class InvolutiveMH(Step):
@@ -88,20 +88,20 @@ class InvolutiveMH(Step):
         target = self._target = self._new_target()
         refuse_step(target.noisy, "an involutive step")
         with numerics(target):
-            self._built_move = target.witness.around(self._move, self._typical)
+            self._move_graph = target.crosscheck.around(self._move, self._typical)
             self._link()
         space = target.space
         self._layout = list(zip(space.names, space.slices, space.shapes, space.dtypes, strict=True))
 
     def _link(self) -> None:
-        self._proposal = Proposal(self._target, self._built_move)
+        self._compiled_move = CompiledMove(self._target, self._move_graph)
         self._fault = self._target.fault
 
-    def _typical(self, move: Move) -> Array:
+    def _typical(self, move: MoveGraph) -> Array:
         """Return rows at which to check the density before any draw is made."""
-        return self._target.witness.near_start()
+        return self._target.crosscheck.near_start()
 
-    def _move(self) -> Move:
+    def _move(self) -> MoveGraph:
         involution, auxiliary, log_jac_det = self._given
         self._auxiliary = Auxiliary(self._target, auxiliary)
         return Involution(self._target, involution, self._auxiliary, log_jac_det).move
@@ -131,7 +131,7 @@ class InvolutiveMH(Step):
     def _refresh(self, point: Point) -> None:
         target = self._target
         self._x = target.space.flatten(point)
-        self._others = [np.array(point[v.name], dtype=v.dtype) for v in self._proposal.others]
+        self._others = [np.array(point[v.name], dtype=v.dtype) for v in self._compiled_move.others]
         target.context = [np.array(point[v.name], dtype=v.dtype) for v in target.others]
         with np.errstate(all="ignore"):
             self._logp = float(np.fmax(target.log_density(self._x[None])[0], -np.inf))
@@ -143,8 +143,10 @@ class InvolutiveMH(Step):
         if self._fault != self._target.fault:
             self._link()
             moved = True
-        if self._proposal.others:
-            held = b"".join([np.asarray(point[v.name]).tobytes() for v in self._proposal.others])
+        if self._compiled_move.others:
+            held = b"".join(
+                [np.asarray(point[v.name]).tobytes() for v in self._compiled_move.others]
+            )
             moved, self._others_held = moved or held != self._others_held, held
         if moved:
             self._refresh(point)
@@ -156,7 +158,7 @@ class InvolutiveMH(Step):
             )
             drawn = next(self._queue)
         z, log_uniform = drawn
-        result = self._proposal(
+        result = self._compiled_move(
             self._x, self._auxiliary.draw_given(point) if z is None else z, self._others
         )
         logp, correction, reverses = result[-3:].tolist()
@@ -171,17 +173,17 @@ class InvolutiveMH(Step):
         }
         if not accepted:
             if reverses and correction > -inf and not logp > -inf:
-                self._target.witness.note(result[None, :-3])
+                self._target.crosscheck.note(result[None, :-3])
             return None, stats
         self._x, self._logp = result[:-3], logp
         self._visited.append(self._x)
         return self._values(), stats
 
     def _check(self) -> None:
-        """Show the witness where the chain has been, ever more rarely."""
+        """Show the crosscheck where the chain has been, ever more rarely."""
         target = self._target
         self._next_check *= inf if target.is_opaque else 10
-        target.witness.check(np.array([*self._visited, self._x]), self._logp)
+        target.crosscheck.check(np.array([*self._visited, self._x]), self._logp)
 
     def _values(self) -> Point:
         x = self._x

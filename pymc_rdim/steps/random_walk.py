@@ -6,7 +6,7 @@ import numpy as np
 import pymc as pm
 
 from pymc_rdim.fit.random_walk import Steps, WalkStart, find_start
-from pymc_rdim.involutions.involution import Move, walk_move
+from pymc_rdim.involutions.involution import MoveGraph, walk_move
 from pymc_rdim.model.posterior import as_problem, check_repeatable
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
@@ -67,7 +67,7 @@ class InvolutiveRandomWalk(InvolutiveMH):
         is_known = self._walk.worth > 10 * self._target.space.size and not self._target.others
         self.default_tune_steps = 500 if is_known else InvolutiveMH.default_tune_steps
 
-    def _move(self) -> Move:
+    def _move(self) -> MoveGraph:
         target = self._target
         if self._adapts:
             problem = as_problem(target)
@@ -78,7 +78,7 @@ class InvolutiveRandomWalk(InvolutiveMH):
             self._walk = WalkStart(factor, 0.0, None, np.empty((0, len(factor))), np.empty(0))
         return walk_move(target)
 
-    def _typical(self, move: Move) -> Array:
+    def _typical(self, move: MoveGraph) -> Array:
         return self._walk.x if len(self._walk.x) else super()._typical(move)
 
     def _seed(self) -> None:

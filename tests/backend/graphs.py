@@ -7,7 +7,8 @@ import pytensor.tensor as pt
 import scipy.sparse
 from pytensor.ifelse import ifelse
 
-from pymc_rdim.backend import blockwise, operations, sums
+from pymc_rdim.backend.arrays import blockwise, operations
+from pymc_rdim.backend.rearranging import sums
 
 THRESHOLDS = (operations.SHORT, 4 * operations.SHORT, sums.WORTHWHILE, blockwise.LONG_ROW)
 SIZES = [1, 2, 5, *(n + side for n in (*THRESHOLDS, 2 * sums.TILE) for side in (-1, 1))]

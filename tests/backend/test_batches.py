@@ -118,7 +118,7 @@ def compare_with_pymc(model, spreads=(0.5, 2.0)):
     )
     assert target.fault is None
     row = np.nanargmax(expected)
-    written, _ = target.witness.as_written(target.space.split(x[row : row + 1]))
+    written, _ = target.crosscheck.as_written(target.space.split(x[row : row + 1]))
     assert written == pytest.approx(expected[row], rel=1e-6, abs=5e-3)
     return target
 

@@ -1,4 +1,4 @@
-"""Values and gradients equal PyMC's on generated models, without the help of the witness."""
+"""Values and gradients equal PyMC's on generated models, without the help of the crosscheck."""
 
 import os
 
@@ -23,7 +23,9 @@ def test_values_and_gradients_are_pymcs(seed):
         alone = target.value_and_gradient(x[:1])
     assert target.fault is None
     # If the graph as written disagreed, every run of such a model would have to compile.
-    assert target.witness.as_written(target.space.split(x))[0] == pytest.approx(logp[0], rel=1e-6)
+    assert target.crosscheck.as_written(target.space.split(x))[0] == pytest.approx(
+        logp[0], rel=1e-6
+    )
     with pytensor.config.change_flags(cxx="", mode=MODE), np.errstate(all="ignore"):
         function = model.compile_fn([model.logp(), model.dlogp()], mode=MODE)
         points = (

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pymc_rdim.backend.operations import Operation
+from pymc_rdim.backend.arrays.operations import Operation
 from pymc_rdim.numerics import Array
 
 

@@ -12,7 +12,7 @@ from pytensor.tensor.elemwise import CAReduce, DimShuffle
 from pytensor.tensor.math import Dot, Sum
 
 from pymc_rdim.backend.graph import Simplifier, equals, is_lookup, scalar_op, static_size
-from pymc_rdim.backend.squares import sum_of_squares
+from pymc_rdim.backend.rearranging.squares import sum_of_squares
 
 TILE = 8192  # Elements of a term that are evaluated together, so that a block stays in cache.
 WORTHWHILE = 100  # Smaller terms take longer to rearrange than to evaluate.

@@ -11,7 +11,7 @@ import numpy as np
 import scipy
 from pytensor.graph.basic import Apply, Constant, Variable
 
-from pymc_rdim.backend.operations import Operation, performer
+from pymc_rdim.backend.arrays.operations import Operation, performer
 from pymc_rdim.compat import index_of
 from pymc_rdim.numerics import Array
 

@@ -11,7 +11,8 @@ from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 
 import pymc_rdim
-from pymc_rdim.backend import literal, operations, program
+from pymc_rdim.backend import literal, program
+from pymc_rdim.backend.arrays import operations
 from pymc_rdim.errors import LikelihoodError
 from pymc_rdim.model import target as target_module
 from pymc_rdim.model.target import Target
@@ -146,7 +147,7 @@ def test_an_underflow_that_pymc_rewrites_away_is_caught(monkeypatch, said):
         x = pm.Normal("x", -61, 1)
         pm.Potential("p", pt.linalg.slogdet(pt.exp(x) * shape)[1] - 12 * x)
     target = Target(model, model.value_vars)
-    target.witness.check(np.linspace(-61.5, -59, 9)[:, None])
+    target.crosscheck.check(np.linspace(-61.5, -59, 9)[:, None])
     assert said() == 1
     assert np.isfinite(target.log_density(np.array([[-64.0]])))
 
@@ -162,7 +163,7 @@ def test_a_sound_model_compiles_nothing_and_spares_its_black_box(monkeypatch):
     rows = np.column_stack([np.linspace(-1, 2, 31), np.arange(31) % 5])
     mass = rows[np.isfinite(target.log_density(rows))]
     before = len(calls)
-    target.witness.check(mass)
+    target.crosscheck.check(mass)
     assert 0 < len(calls) - before <= 4
     assert target.fault is None
 

@@ -1,0 +1,1 @@
+"""NumPy functions for the nodes of a vectorised graph."""

@@ -1,0 +1,1 @@
+"""Sums of log-density terms, rewritten to be cheaper."""
