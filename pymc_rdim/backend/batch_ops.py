@@ -66,29 +66,41 @@ def with_batch_ops(outputs: Sequence[Variable], link: Linker) -> list[Variable]:
         if certain.isdisjoint(node.outputs):
             return node.outputs
         if is_lazy(node.op):
-            edge = [v for v in certain if is_dense(v)]
-            given = [
-                v
-                for v in ancestors(node.inputs[1:], blockers=edge)
-                if is_dense(v) and not isinstance(v, Constant) and (v in certain or not v.owner)
-            ]
-            fresh = {v: v.type() for v in given}
-            cases = rebuilt(node.inputs[1:], swaps=fresh)
-            # The condition is an input of each branch, so that even a constant one has rows.
-            inputs, count = [node.inputs[0].type(), *fresh.values()], len(node.outputs)
-            branches = link(inputs, cases[:count]), link(inputs, cases[count:])
-            op = BatchOp(partial(_branched, branches), node.outputs)
-            return op.make_node(*map(new, [node.inputs[0], *given])).outputs
+            op, given = _with_branches(node, certain, link)
+            return op.make_node(*map(new, given)).outputs
         if type(node.op).__name__ in ("Dot", "StructuredDot") and is_dense(node.outputs[0]):
-            for side, (matrix, other) in enumerate((node.inputs, node.inputs[::-1])):
-                if isinstance(matrix, Constant) and not is_dense(matrix) and is_dense(other):
-                    op = BatchOp(partial(_product, matrix.data, side), node.outputs)
-                    return [op(pt.cast(new(other), node.outputs[0].dtype))]
+            return _sparse_product(node, new)
         if type(node.op).__name__ == "AdvancedIncSubtensor" and not all(map(is_dense, node.inputs)):
             return _on_flat_cells(node.op, *map(new, node.inputs))
         return None
 
     return rebuilt(outputs, rule)
+
+
+def _with_branches(
+    node: Apply, certain: set[Variable], link: Linker
+) -> tuple[BatchOp, list[Variable]]:
+    """Return an Op for ``ifelse``, and its inputs: the condition, and what is computed anyway."""
+    edge = [v for v in certain if is_dense(v)]
+    given = [
+        v
+        for v in ancestors(node.inputs[1:], blockers=edge)
+        if is_dense(v) and not isinstance(v, Constant) and (v in certain or not v.owner)
+    ]
+    fresh = {v: v.type() for v in given}
+    cases = rebuilt(node.inputs[1:], swaps=fresh)
+    # The condition is an input of each branch, so that even a constant one has rows.
+    inputs, count = [node.inputs[0].type(), *fresh.values()], len(node.outputs)
+    branches = link(inputs, cases[:count]), link(inputs, cases[count:])
+    return BatchOp(partial(_branched, branches), node.outputs), [node.inputs[0], *given]
+
+
+def _sparse_product(node: Apply, new: Callable[[Variable], Variable]) -> list[Variable] | None:
+    for is_right, (matrix, other) in ((False, node.inputs), (True, node.inputs[::-1])):
+        if isinstance(matrix, Constant) and not is_dense(matrix) and is_dense(other):
+            op = BatchOp(partial(_product, matrix.data, is_right), node.outputs)
+            return [op(pt.cast(new(other), node.outputs[0].dtype))]
+    return None
 
 
 def _on_flat_cells(op: Any, x: Variable, y: Variable, *index: Variable) -> list[Variable]:
@@ -117,7 +129,7 @@ def _branched(branches: Sequence[Operation], *values: Array) -> list[Array]:
     return [np.concatenate(column)[order] for column in zip(*results, strict=True)]
 
 
-def _product(matrix: Any, is_right: int, x: Array) -> list[Array]:
+def _product(matrix: Any, is_right: bool, x: Array) -> list[Array]:
     matrix, axis = (matrix.T, -1) if is_right else (matrix, 1)
     columns = np.moveaxis(x, axis, 0)
     result = matrix @ columns.reshape(len(columns), -1)

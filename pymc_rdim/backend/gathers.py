@@ -7,17 +7,15 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import walk
 
-from pymc_rdim.backend.graph import Simplifier, constant, static_size
+from pymc_rdim.backend.graph import Simplifier, constant, is_float, static_size
+from pymc_rdim.backend.linear import Role, role_of
 
-# By name, because these Ops move between modules. They copy elements and compute nothing.
-_JOINING = ("Join", "MakeVector")
-_SLICING = ("Subtensor", "AdvancedSubtensor", "AdvancedSubtensor1")
-_COPYING = (*_JOINING, *_SLICING, "Reshape", "DimShuffle", "SpecifyShape")
+LEAST_PARTS = 4  # Fewer are as quick to join as to look up.
 
 
 def gathered(op: Any, inputs: list[Variable]) -> Variable | None:
     """Do so, as a `Simplifier` rule. Each slice's gradient would fill a whole tensor."""
-    if type(op).__name__ not in _JOINING or len(inputs) < 4:
+    if role_of(op) is not Role.JOINS or len(inputs) < LEAST_PARTS:
         return None
     joined = op(*inputs)
     sources = [v for v in walk([joined], _copied) if not _copied(v)]
@@ -36,7 +34,7 @@ def gathered(op: Any, inputs: list[Variable]) -> Variable | None:
 def _copied(variable: Variable) -> list[Variable]:
     """Return the floating-point tensors of which a variable is a fixed selection."""
     node = variable.owner
-    if node is None or type(node.op).__name__ not in _COPYING:
+    if node is None or not role_of(node.op) & Role.COPIES:
         return []
-    floats = [v for v in node.inputs if getattr(v, "dtype", "").startswith("float")]
+    floats = [v for v in node.inputs if is_float(v)]
     return floats if all(isinstance(v, Constant) or v in floats for v in node.inputs) else []

@@ -9,25 +9,25 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.math import Sum
+from pytensor.tensor.elemwise import Elemwise
 
 from pymc_rdim.backend.graph import (
     Simplifier,
     core_op,
     equals,
-    is_made_by,
+    is_float,
     rebuilt,
     scalar_op,
     static_size,
 )
+from pymc_rdim.backend.linear import guarded_branch, summands
 from pymc_rdim.backend.rearranging.sums import added, quick_softplus, rearranged
 from pymc_rdim.compat import SLogDet
 
 
 def derivatives(logp: Variable, inputs: Sequence[Variable]) -> list[Variable]:
     """Return PyTensor's gradient for each floating-point input, and zeros for the others."""
-    floats = [v for v in inputs if v.dtype.startswith("float")]
+    floats = [v for v in inputs if is_float(v)]
     logp = _with_determinant_gradients(logp)
     found = dict(zip(floats, pt.grad(logp, floats, disconnected_inputs="ignore"), strict=True))
     return [found[v] if v in found else pt.zeros(v.type.shape) for v in inputs]
@@ -63,15 +63,13 @@ def _where_finite(total: Variable) -> Variable:
 
     @cache
     def strip(value: Variable) -> Variable:
-        op = scalar_op(value)
         inputs = list(value.owner.inputs) if value.owner else []
-        if isinstance(op, ps.Switch):
-            for kept, other in ((1, 2), (2, 1)):
-                if equals(inputs[other], -np.inf) and inputs[kept].type == value.type:
-                    return strip(inputs[kept])
+        if (kept := guarded_branch(value)) and inputs[kept].type == value.type:
+            return strip(inputs[kept])
+        if isinstance(scalar_op(value), ps.Switch):
             new = [inputs[0], *map(strip, inputs[1:])]
-        elif isinstance(op, ps.Add | ps.Sub | ps.Neg) or is_made_by(value, Sum | DimShuffle):
-            new = [strip(v) for v in inputs]
+        elif parts := summands(value):
+            new = [strip(part) for _, part in parts]
         else:
             return value
         return value if new == inputs else value.owner.op(*new)
@@ -91,7 +89,8 @@ class Backward:
 
     def __call__(self, op: Any, inputs: list[Variable]) -> Variable | None:
         """Return a replacement for the Op's output, or None."""
-        if not isinstance(op, Elemwise):
+        # The derivatives of special functions are loops, with an output for each running value.
+        if not isinstance(op, Elemwise) or op.scalar_op.nout != 1:
             return None
         scalar = op.scalar_op
         if all(isinstance(v, Constant) for v in inputs):

@@ -50,6 +50,11 @@ def is_opaque(op: Any) -> bool:
     return isinstance(op, FromFunctionOp) or not (is_ours or isinstance(op, HasInnerGraph))
 
 
+def is_float(variable: Variable) -> bool:
+    """Say whether a variable holds floating-point numbers."""
+    return getattr(variable.type, "dtype", "").startswith("float")
+
+
 def is_dense(variable: Variable) -> bool:
     """Say whether a variable is a plain tensor. PyTensor's sparse types are tensor types too."""
     return isinstance(variable.type, TensorType) and not hasattr(variable.type, "format")
@@ -185,11 +190,10 @@ class Simplifier:
             replacement = _shortcut(op, inputs)
         if replacement is not None:
             return [replacement] if replacement in inputs else self([replacement])
-        if all(isinstance(v, Constant) for v in inputs) and not (is_lazy(op) or _is_symbolic(op)):
-            # A branch that is never taken need not be defined; any other raises when it is run.
-            with suppress(IndexError, AssertionError, np.linalg.LinAlgError):
-                values = _fold(node, [v.data for v in inputs])
-                return [constant(v, value) for v, value in zip(node.outputs, values, strict=True)]
+        return _folded(node, inputs) or self._remade(node, inputs)
+
+    def _remade(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        op = node.op
         # Remaking a node passes static shapes on, but these Ops insist on their input types.
         if isinstance(op, Scan) or is_opaque(op):
             inputs = [_retyped(old, new) for old, new in zip(node.inputs, inputs, strict=True)]
@@ -221,7 +225,19 @@ def _identity(variable: Variable) -> Any:
     return variable
 
 
-def _fold(node: Apply, values: list[Any]) -> Sequence[Any]:
+def _folded(node: Apply, inputs: list[Variable]) -> list[Variable] | None:
+    """Return a node's outputs as constants, if its inputs are constant."""
+    if is_lazy(node.op) or _is_symbolic(node.op):
+        return None
+    if all(isinstance(v, Constant) for v in inputs):
+        # A branch that is never taken need not be defined; any other raises when it is run.
+        with suppress(IndexError, AssertionError, np.linalg.LinAlgError):
+            values = _computed(node, [v.data for v in inputs])
+            return [constant(v, value) for v, value in zip(node.outputs, values, strict=True)]
+    return None
+
+
+def _computed(node: Apply, values: list[Any]) -> Sequence[Any]:
     if isinstance(node.op, AllocEmpty):
         return [np.zeros([int(length) for length in values], node.op.dtype)]
     with np.errstate(all="ignore"):
@@ -232,7 +248,28 @@ def _fold(node: Apply, values: list[Any]) -> Sequence[Any]:
 
 def _shortcut(op: Any, inputs: list[Variable]) -> Variable | None:
     """Drop work whose result is known from types and constants alone."""
+    scalar = op.scalar_op if isinstance(op, Elemwise) else None
+    if isinstance(op, Shape | Shape_i | SpecifyShape):
+        return _of_known_shape(op, inputs[0])
+    if isinstance(op, Alloc) or isinstance(scalar, ps.Second):
+        return _filled(op(*inputs), inputs[0 if isinstance(op, Alloc) else 1])
+    if type(getattr(op, "core_op", op)).__name__ == "Dot":
+        return _product_in_one_dtype(op, inputs)
+    if isinstance(scalar, ps.Log) and isinstance(scalar_op(inputs[0]), ps.Exp):
+        exponent = inputs[0].owner.inputs[0]
+        return exponent if exponent.dtype == inputs[0].dtype else None
+    if isinstance(scalar, ps.Log | ps.Sign) and is_float(inputs[0]):
+        return _of_determinant(scalar, inputs[0])
+    if isinstance(scalar, ps.Switch):
+        return _only_branch(op, *inputs)
+    return _unchanged(op, inputs)
+
+
+def _unchanged(op: Any, inputs: list[Variable]) -> Variable | None:
+    """Skip an Op that does nothing to these inputs."""
     if isinstance(op, ViewOp):
+        return inputs[0]
+    if isinstance(op, CheckAndRaise) and all(map(_always, inputs[1:])):
         return inputs[0]
     if isinstance(op, CAReduce) and not inputs[0].ndim:  # PyTensor allows scalar.sum(axis=-1).
         return inputs[0].astype(op(*inputs).dtype)
@@ -240,40 +277,41 @@ def _shortcut(op: Any, inputs: list[Variable]) -> Variable | None:
         inner = inputs[0].owner
         order = [axis if axis == "x" else inner.op.new_order[axis] for axis in op.new_order]
         return inner.inputs[0] if order == list(range(inner.inputs[0].ndim)) else None
-    if isinstance(op, Shape) and static_size(inputs[0]) is not None:
-        return pt.constant(np.array(inputs[0].type.shape, dtype="int64"))
-    if isinstance(op, Shape_i) and inputs[0].type.shape[op.i] is not None:
-        return pt.constant(np.int64(inputs[0].type.shape[op.i]))
-    if isinstance(op, SpecifyShape) and static_size(inputs[0]) is not None:
-        return inputs[0]
-    if isinstance(op, CheckAndRaise) and all(_always(v) for v in inputs[1:]):
-        return inputs[0]
-    if isinstance(op, Alloc) or isinstance(getattr(op, "scalar_op", None), ps.Second):
-        value = inputs[0 if isinstance(op, Alloc) else 1]
-        result = op(*inputs)
-        if static_size(result) is not None and isinstance(value, Constant):
-            return constant(result, np.broadcast_to(value.data, result.type.shape).copy())
-        return value if static_size(value) and value.type == result.type else None
-    if type(getattr(op, "core_op", op)).__name__ == "Dot" and all(map(is_dense, inputs)):
-        # Dot alone leaves its operands as they are, and later arithmetic on a uint8 would wrap.
-        dtype = np.result_type(*(v.dtype for v in inputs)).name
-        is_mixed = "float" in dtype and inputs[0].dtype != inputs[1].dtype
-        return op(*(v.astype(dtype) for v in inputs)) if is_mixed else None
-    if not isinstance(op, Elemwise):
-        return None
-    if isinstance(op.scalar_op, ps.Log | ps.Sign) and "float" in inputs[0].dtype:
-        stable = _of_determinant(op.scalar_op, inputs[0])
-        if stable is not None:
-            return stable
-    if isinstance(op.scalar_op, ps.Log) and isinstance(scalar_op(inputs[0]), ps.Exp):
-        exponent = inputs[0].owner.inputs[0]
-        return exponent if exponent.dtype == inputs[0].dtype else None
-    if isinstance(op.scalar_op, ps.Switch) and isinstance(inputs[0], Constant):
-        condition, *branches = inputs
-        if condition.data.all() or not condition.data.any():
-            chosen = branches[0 if condition.data.all() else 1]
-            return chosen if chosen.type == op(*inputs).type else None
     return None
+
+
+def _of_known_shape(op: Any, value: Variable) -> Variable | None:
+    shape = value.type.shape
+    if isinstance(op, Shape_i):
+        return None if shape[op.i] is None else pt.constant(np.int64(shape[op.i]))
+    if None in shape:
+        return None
+    return value if isinstance(op, SpecifyShape) else pt.constant(np.array(shape, dtype="int64"))
+
+
+def _filled(result: Variable, value: Variable) -> Variable | None:
+    """Return a constant for a tensor that is filled with one, or the value if it already fits."""
+    if static_size(result) is not None and isinstance(value, Constant):
+        return constant(result, np.broadcast_to(value.data, result.type.shape).copy())
+    return value if static_size(value) and value.type == result.type else None
+
+
+def _product_in_one_dtype(op: Any, inputs: list[Variable]) -> Variable | None:
+    """Cast Dot's operands, which it leaves as they are: later arithmetic on a uint8 would wrap."""
+    if not all(map(is_dense, inputs)):
+        return None
+    dtype = np.result_type(*(v.dtype for v in inputs)).name
+    is_mixed = "float" in dtype and inputs[0].dtype != inputs[1].dtype
+    return op(*(v.astype(dtype) for v in inputs)) if is_mixed else None
+
+
+def _only_branch(
+    op: Any, condition: Variable, if_true: Variable, if_false: Variable
+) -> Variable | None:
+    if not isinstance(condition, Constant) or (condition.data.any() and not condition.data.all()):
+        return None
+    chosen = if_true if condition.data.all() else if_false
+    return chosen if chosen.type == op(condition, if_true, if_false).type else None
 
 
 def _of_determinant(op: Any, value: Variable) -> Variable | None:
@@ -393,7 +431,12 @@ def lower_dims(outputs: Sequence[Variable]) -> list[Variable]:
     """Restate ``pymc.dims`` graphs with plain tensors."""
     outputs = [v.values if hasattr(v.type, "dims") else v for v in outputs]
     has_dims = any("xtensor" in type(node.op).__module__ for node in toposort(outputs))
-    return _rewritten(outputs, "lower_xtensor") if has_dims else outputs
+    return _rewritten(rebuilt(outputs, _without_view), "lower_xtensor") if has_dims else outputs
+
+
+def _without_view(node: Apply, new: Callable[[Variable], Variable]) -> list[Variable] | None:
+    """Drop the view that names a ``Deterministic``, which lowering would leave with its dims."""
+    return [new(node.inputs[0])] if isinstance(node.op, ViewOp) else None
 
 
 def substituted(

@@ -22,6 +22,11 @@ from pymc_rdim.backend.graph import is_opaque, is_soft_check
 from pymc_rdim.compat import is_lazy, scan_copy
 from pymc_rdim.numerics import Array
 
+# Rough nanoseconds, as written: for a node, for an element of its inputs, for a step of a scan.
+NODE_WORK, ELEMENT_WORK, STEP_WORK = 10_000, 5, 100_000
+# The same when compiled: for a batch, for a row, for an element of the data.
+BATCH_COST, ROW_COST, DATUM_COST = 1e4, 2e4, 10.0
+
 
 class Literal:
     """Evaluates graphs at one point through each Op's own ``perform``, with no rewrite.
@@ -94,7 +99,7 @@ class Literal:
 
     def _perform(self, node: Apply, inputs: list[Any]) -> Sequence[Any]:
         op = node.op
-        self.work += 10_000 + 5 * sum(getattr(v, "size", 1) for v in inputs)
+        self.work += NODE_WORK + ELEMENT_WORK * sum(getattr(v, "size", 1) for v in inputs)
         if is_lazy(op):
             return inputs[1:]
         if isinstance(op, CAReduce) and not np.ndim(inputs[0]):
@@ -104,30 +109,27 @@ class Literal:
             return [np.full(np.shape(inputs[0]), -np.inf) if fails else inputs[0]]
         # Left to themselves, the next three would compile their inner graphs.
         if isinstance(op, OpFromGraph):
-            point = dict(zip(op.inner_inputs, inputs, strict=True))
-            inner = Literal(point, self._check_bounds, self._scans)
-            results = [inner(v) for v in op.inner_outputs]
-            self._flags += ["inner" for v in op.inner_outputs if v in inner.doubtful]
-            return results
+            return self._inlined(op, inputs)
         if isinstance(op, Blockwise):
             return self._looped(node, inputs)
         if isinstance(op, Scan):
-            self.work += 100_000 * int(inputs[0])
-            with pytensor.config.change_flags(cxx=""):
-                if op not in self._scans:
-                    copy = scan_copy(op, pytensor.compile.Mode("vm", None))
-                    self._scans[op] = performer(copy.make_node(*(v.type() for v in node.inputs)))
-                return self._scans[op](*inputs)
-        if isinstance(op, Elemwise) and (dtype := node.outputs[0].dtype).startswith("float"):
-            # Compiled code does this too; NumPy would take log(int8) in half precision.
-            inputs = [
-                v.astype(dtype) if v.dtype.kind in "biu" else v for v in map(np.asarray, inputs)
-            ]
-        if is_opaque(op):
-            # The user's code may write to its inputs, and its overflows are its own affair.
-            with np.errstate(all="ignore"):
-                return [np.array(v) for v in performer(node)(*map(np.array, inputs))]
-        return performer(node)(*inputs)
+            return self._scanned(node, inputs)
+        return _performed(node, inputs)
+
+    def _inlined(self, op: OpFromGraph, inputs: list[Any]) -> list[Any]:
+        point = dict(zip(op.inner_inputs, inputs, strict=True))
+        inner = Literal(point, self._check_bounds, self._scans)
+        results = [inner(v) for v in op.inner_outputs]
+        self._flags += ["inner" for v in op.inner_outputs if v in inner.doubtful]
+        return results
+
+    def _scanned(self, node: Apply, inputs: list[Any]) -> Sequence[Any]:
+        self.work += STEP_WORK * int(inputs[0])
+        with pytensor.config.change_flags(cxx=""):
+            if node.op not in self._scans:
+                copy = scan_copy(node.op, pytensor.compile.Mode("vm", None))
+                self._scans[node.op] = performer(copy.make_node(*(v.type() for v in node.inputs)))
+            return self._scans[node.op](*inputs)
 
     def _looped(self, node: Apply, inputs: list[Array]) -> list[Array]:
         core, batch = core_node(node), node.op.batch_ndim(node)
@@ -139,19 +141,30 @@ class Literal:
         ]
 
 
+def _performed(node: Apply, inputs: list[Any]) -> Sequence[Any]:
+    if isinstance(node.op, Elemwise) and (dtype := node.outputs[0].dtype).startswith("float"):
+        # Compiled code does this too; NumPy would take log(int8) in half precision.
+        inputs = [v.astype(dtype) if v.dtype.kind in "biu" else v for v in map(np.asarray, inputs)]
+    if is_opaque(node.op):
+        # The user's code may write to its inputs, and its overflows are its own affair.
+        with np.errstate(all="ignore"):
+            return [np.array(v) for v in performer(node)(*map(np.array, inputs))]
+    return performer(node)(*inputs)
+
+
 class Compiled:
     """PyMC's own function for some graphs, called one row at a time. It stands for a `Program`."""
 
     # A compiled function keeps its working values, so threads must take turns.
     _lock = threading.RLock()
-    call_cost, looped, calls = 1e4, ("PyMC's function",), ()
+    call_cost, looped, calls = BATCH_COST, ("PyMC's function",), ()
 
     def __init__(
         self, model: pm.Model, inputs: Sequence[Variable], outputs: Sequence[Variable]
     ) -> None:
         self._model, self._inputs, self._outputs = model, list(inputs), list(outputs)
         data = (v.data for v in graph_inputs(outputs) if isinstance(v, Constant))
-        self.cost = 2e4 + 10.0 * sum(getattr(v, "size", 1) for v in data)
+        self.cost = ROW_COST + DATUM_COST * sum(getattr(v, "size", 1) for v in data)
 
     @cached_property
     def _function(self) -> Any:

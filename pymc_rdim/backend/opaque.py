@@ -18,6 +18,7 @@ from pymc_rdim.errors import ModelError
 from pymc_rdim.numerics import Array
 
 LEAST_KEY = 2**61  # A smaller seed is from one of PyMC's own graphs, which hold no run's key.
+ROUNDING = 1e-14  # Back ends compute the same arguments to this relative accuracy.
 
 
 class BlackBox(Op):
@@ -47,7 +48,7 @@ class BlackBox(Op):
         is_seeded = self.noisy and inputs[-1] >= LEAST_KEY
         for arguments, result in [] if is_seeded else self._offered.get(_rounded(own), []):
             pairs = zip(own, arguments, strict=True)
-            if all(np.shape(a) == b.shape and np.allclose(a, b, 1e-14, 0) for a, b in pairs):
+            if all(np.shape(a) == b.shape and np.allclose(a, b, ROUNDING, 0) for a, b in pairs):
                 outputs[0][0] = result.copy()
                 return
         outputs[0][0] = self.evaluate([inputs])[0]

@@ -17,7 +17,7 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from pymc_rdim.backend.arrays.blockwise import batched, with_one_batch_axis
 from pymc_rdim.backend.arrays.operations import Operation, array_function, operation
-from pymc_rdim.backend.arrays.scans import batched_scan, can_carry_batch
+from pymc_rdim.backend.arrays.scans import BatchedScan, can_carry_batch
 from pymc_rdim.backend.batch_ops import BatchOp, with_batch_ops
 from pymc_rdim.backend.gradient import Backward
 from pymc_rdim.backend.graph import Simplifier, constant, core_op, is_opaque, prepare
@@ -25,8 +25,19 @@ from pymc_rdim.backend.opaque import Calls
 from pymc_rdim.calls.evaluator import Evaluator
 from pymc_rdim.numerics import Array
 
+NANOSECOND = 1e-9
 CACHED_ELEMENTS = 2**17  # An intermediate of this size stays in the processor's cache.
 MAX_ELEMENTS = 2**21  # No intermediate grows past this, unless a single row does.
+LEAST_ROWS, MOST_ROWS = 16, 4096  # In a block: enough to pay for Python, few enough to share out.
+HEAP_ELEMENTS = 2 * MAX_ELEMENTS - 2**16  # Just under the largest array that glibc adapts to.
+LEAST_PADDED, PADDING_FACTOR = 8, 4  # JAX compiles again for each shape, so there are few sizes.
+# Rough nanoseconds: to start a node, for one turn of a Python loop, and for a step of a scan.
+NODE_COST, LOOP_COST, STEP_COST = 3000, 5000, 10
+# For one element: of arithmetic or a copy, a division, a special function, a factorised matrix.
+SIMPLE_COST, DIVISION_COST, SPECIAL_COST, MATRIX_COST = 0.6, 1.5, 6, 8
+# Inner steps that take a nanosecond, in a product and in a factorisation.
+PRODUCT_SPEED, FACTORISATION_SPEED = 10, 20
+_FACTORISATIONS = "Cholesky", "Solve", "MatrixInverse", "Det", "SLogDet"
 _ARITHMETIC = frozenset(
     "Add Sub Mul Neg Abs Sqr Pow Switch Cast Second Maximum Minimum GT GE LT LE EQ NEQ AND OR".split()  # noqa: E501, SIM905
 )
@@ -102,15 +113,7 @@ class Program:
         )
 
     def _link(self, inputs: list[Variable], outputs: list[Variable]) -> None:
-        # Vectorising pads every constant with a batch axis, which need be done only once.
-        known: dict[Variable, Variable] = {}
-        nodes = []
-        for node in toposort(outputs):
-            source = known.get(node.inputs[0], node.inputs[0]) if node.inputs else None
-            if isinstance(node.op, DimShuffle) and isinstance(source, Constant):
-                known[node.outputs[0]] = constant(source, operation(node)(source.data)[0])
-            else:
-                nodes.append(node)
+        nodes, known = _with_padding_folded(outputs)
         slots = {v: i for i, v in enumerate(inputs)}
         last_use = {v: node for node in nodes for v in node.inputs}
         for variable in (*(v for node in nodes for v in node.outputs), *last_use, *outputs):
@@ -144,7 +147,7 @@ class Program:
         if not isinstance(node.op, Blockwise):
             return operation(node)
         if isinstance(op, Scan) and can_carry_batch(op):
-            return with_one_batch_axis(node, batched_scan(op, lambda args: self._step_of(op, args)))
+            return with_one_batch_axis(node, BatchedScan(op, lambda args: self._step_of(op, args)))
         return batched(node, inputs, lambda: self.looped.append(str(op)))
 
     def _step_of(self, scan: Scan, values: list[Array]) -> Operation:
@@ -174,6 +177,8 @@ class Program:
     def _run(self, values: Sequence[Array], rows: int) -> list[Array]:
         memory: list[Any] = [*values, *self._initial[len(values) :]]
         measuring = not self.width
+        if measuring:  # Again, if an earlier attempt raised.
+            self.cost, self.call_cost, self._widest = 0.0, 0.0, 1
         for node, function, fetch, results, freed in self._steps:
             memory[results] = function(*fetch(memory))
             if measuring:
@@ -181,7 +186,7 @@ class Program:
             for slot in freed:
                 memory[slot] = None
         if measuring:
-            self.width = max(1, self.width, *(inner.width for inner in self._inner))
+            self.width = max([self._widest, *(inner.width for inner in self._inner)])
         return [
             np.asarray(memory[slot])[None] if unbatched else memory[slot]
             for slot, unbatched in zip(self._results, self._unbatched)  # noqa: B905
@@ -191,24 +196,18 @@ class Program:
         size, op = np.size(output) / rows, core_op(node)
         if isinstance(op, DimShuffle):
             return
-        self.call_cost += 3000
-        self.width = max(self.width, int(size))
-        name = type(getattr(op, "scalar_op", op)).__name__
-        if isinstance(op, Elemwise):
-            self.cost += size * (0.6 if name in _ARITHMETIC else 1.5 if name == "TrueDiv" else 6)
-        elif name == "Dot":
-            self.cost += size * (1 + inputs[0].shape[-1] / 10)
-        elif isinstance(op, BatchOp):
+        self.call_cost += NODE_COST
+        self._widest = max(self._widest, int(size))
+        if isinstance(op, BatchOp):
             self.cost += size + op.cost + sum(inner.cost for inner in self._inner[-2:])
         elif isinstance(op, Scan) and self._inner:
-            self.cost += float(np.max(inputs[0])) * (self._inner[-1].cost + 10)
-            self.call_cost += float(np.max(inputs[0])) * self._inner[-1].call_cost
-        elif name in ("Cholesky", "Solve", "MatrixInverse", "Det", "SLogDet"):
-            self.cost += np.size(inputs[0]) / rows * (8 + inputs[0].shape[-1] / 20)
+            steps = float(np.max(inputs[0]))
+            self.cost += steps * (self._inner[-1].cost + STEP_COST)
+            self.call_cost += steps * self._inner[-1].call_cost
         else:
-            self.cost += 0.6 * max(size, np.size(inputs[0]) / rows if inputs else 0)
+            self.cost += _cost(op, inputs, size, rows)
         if self._by_row or str(op) in self.looped:
-            self.cost += 5000
+            self.cost += LOOP_COST
 
     def __call__(self, values: Sequence[Array], context: Sequence[Array] = ()) -> list[Array]:
         """Evaluate any number of rows in bounded memory."""
@@ -216,21 +215,21 @@ class Program:
         if not self.width:
             # Freeing one large array makes glibc keep its heap between blocks. Otherwise page
             # faults on the intermediates cost more than the arithmetic.
-            np.empty(2 * MAX_ELEMENTS - 2**16)
+            np.empty(HEAP_ELEMENTS)
             first = self._blocks([[*(v[:1] for v in values), *context]])[0]
             if rows == 1:
                 return first
         # Loops and calls to the user's code have a cost per block, so they take large ones.
         elements = MAX_ELEMENTS if self.calls or self._inner or self._compiled else CACHED_ELEMENTS
-        size = max(elements // self.width, min(16, MAX_ELEMENTS // self.width), 1)
-        size = min(size, 4096)
+        size = max(elements // self.width, min(LEAST_ROWS, MAX_ELEMENTS // self.width), 1)
+        size = min(size, MOST_ROWS)
         blocks = [[*(v[i : i + size] for v in values), *context] for i in range(0, rows, size)]
         results: Sequence[Sequence[Array]]
         if self.calls or self._compiled:
             results = self._blocks(blocks)
         else:
             results = self._evaluator.map_blocks(
-                self._name, self._blocks, blocks, 1e-9 * self.cost * rows, bool(self.looped)
+                self._name, self._blocks, blocks, NANOSECOND * self.cost * rows, bool(self.looped)
             )
         if len(results) == 1:
             return list(results[0])
@@ -262,10 +261,10 @@ class Program:
         return [np.concatenate(column) for column in zip(*rows, strict=True)]
 
     def _run_compiled(self, block: Sequence[Array]) -> list[Array]:
-        # JAX compiles again for every new shape, so batches are padded to few sizes.
         assert self._compiled is not None
         rows = len(block[0])
-        index = np.arange(max(8, 4 ** int(np.ceil(np.log2(rows) / 2)))) % rows
+        power = int(np.ceil(np.log2(rows) / np.log2(PADDING_FACTOR)))
+        index = np.arange(max(LEAST_PADDED, PADDING_FACTOR**power)) % rows
         outputs = self._compiled(
             *(v[index] for v in block[: self._n_batched]), *block[self._n_batched :]
         )
@@ -273,6 +272,33 @@ class Program:
             np.asarray(v)[None] if unbatched else np.asarray(v)[:rows]
             for v, unbatched in zip(outputs, self._unbatched, strict=True)
         ]
+
+
+def _cost(op: Any, inputs: Sequence[Any], size: float, rows: int) -> float:
+    """Return rough nanoseconds for one row of a node whose result has this size in a row."""
+    name = type(getattr(op, "scalar_op", op)).__name__
+    if isinstance(op, Elemwise):
+        slow = DIVISION_COST if name == "TrueDiv" else SPECIAL_COST
+        return size * (SIMPLE_COST if name in _ARITHMETIC else slow)
+    if name == "Dot":
+        return size * (1 + inputs[0].shape[-1] / PRODUCT_SPEED)
+    read = np.size(inputs[0]) / rows if inputs else 0
+    if name in _FACTORISATIONS:
+        return read * (MATRIX_COST + inputs[0].shape[-1] / FACTORISATION_SPEED)
+    return SIMPLE_COST * max(size, read)
+
+
+def _with_padding_folded(outputs: list[Variable]) -> tuple[list[Apply], dict[Variable, Variable]]:
+    """Return the nodes to run, and the constants that vectorising padded with a batch axis."""
+    known: dict[Variable, Variable] = {}
+    nodes = []
+    for node in toposort(outputs):
+        source = known.get(node.inputs[0], node.inputs[0]) if node.inputs else None
+        if isinstance(node.op, DimShuffle) and isinstance(source, Constant):
+            known[node.outputs[0]] = constant(source, operation(node)(source.data)[0])
+        else:
+            nodes.append(node)
+    return nodes, known
 
 
 def _fetcher(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:

@@ -32,23 +32,11 @@ class Auxiliary:
 
     def __init__(self, target: Target, auxiliary: Any) -> None:
         model = target.model
-        state = {variable.name: variable for variable in model.value_vars}
         is_function = callable(auxiliary) and not isinstance(auxiliary, Variable | type)
-        given = auxiliary(dict(state)) if is_function else auxiliary
+        given = auxiliary({v.name: v for v in model.value_vars}) if is_function else auxiliary
         dists = dict(given) if isinstance(given, Mapping) else {"z": given}
-        for name, dist in dists.items():
-            if not isinstance(dist, Variable) or dist.owner is None or dist in model.basic_RVs:
-                raise TypeError(
-                    f"The auxiliary {name!r} must be an unnamed distribution such as "
-                    "pm.Normal.dist(), a dict of them, or a function of the state that returns "
-                    f"one; got {dist!r}."
-                )
+        _require_unnamed(dists, model)
         used = set(ancestors(dists.values()))
-        if named := used & set(model.basic_RVs):
-            raise ModelError(
-                f"The auxiliary uses the model's {sorted(v.name for v in named)}. Pass a "
-                f"function, and take values from its argument, whose keys are {list(state)}."
-            )
         self._inputs = [variable for variable in model.value_vars if variable in used]
         self._target, self._dists = target, list(dists.values())
         start = {variable: target.point[variable.name] for variable in self._inputs}
@@ -68,13 +56,15 @@ class Auxiliary:
         )
         logps = (pm.logp(dist, z).sum() for dist, z in zip(self._dists, self.symbols, strict=True))
         self.log_density = added(list(logps))
+        self._prepare_draws()
+
+    def _prepare_draws(self) -> None:
         self._drawers: list[Callable[[Rng, int], Array]] = []
         self._conditional: RandomFunction | None = None
         if self._inputs:
             flat = pt.concatenate([dist.ravel().astype("float64") for dist in self._dists])
-            self._conditional = RandomFunction(
-                self._inputs, [flat], **(target.compile_kwargs or {})
-            )
+            options = self._target.compile_kwargs or {}
+            self._conditional = RandomFunction(self._inputs, [flat], **options)
         else:
             self._drawers = [drawer(dist) for dist in self._dists]
 
@@ -97,3 +87,18 @@ class Auxiliary:
         """Return rows of flat z, when it does not follow the state."""
         columns = [draw(rng, count).reshape(count, -1) for draw in self._drawers]
         return np.concatenate([np.empty((count, 0)), *columns], axis=1, dtype=float)
+
+
+def _require_unnamed(dists: Mapping[str, Any], model: pm.Model) -> None:
+    for name, dist in dists.items():
+        if not isinstance(dist, Variable) or dist.owner is None or dist in model.basic_RVs:
+            raise TypeError(
+                f"The auxiliary {name!r} must be an unnamed distribution such as "
+                "pm.Normal.dist(), a dict of them, or a function of the state that returns "
+                f"one; got {dist!r}."
+            )
+    if named := set(ancestors(dists.values())) & set(model.basic_RVs):
+        raise ModelError(
+            f"The auxiliary uses the model's {sorted(v.name for v in named)}. Pass a function, and "
+            f"take values from its argument, whose keys are {[v.name for v in model.value_vars]}."
+        )

@@ -11,10 +11,15 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_rdim.backend.graph import Simplifier
 from pymc_rdim.backend.rearranging.sums import added, total
+from pymc_rdim.errors import LikelihoodError
 from pymc_rdim.exact.space import Space
 from pymc_rdim.involutions.involution import MoveGraph
+from pymc_rdim.model.evaluation.failures import describe_failure
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
+
+# Where each part of a `CompiledMove`'s result lies.
+NEW_STATE, LOG_DENSITY, LOG_CORRECTION, REVERSES = slice(-3), -3, -2, -1
 
 
 def _unpacked(
@@ -39,14 +44,14 @@ class CompiledMove:
     def __init__(self, target: Target, move: MoveGraph) -> None:
         self._target, size = target, target.space.size
         state = [target.symbols[variable] for variable in target.variables]
-        # Only the target knows what to make of a prior that raises, or of a graph that failed.
-        self._defers = bool(target.fault or (target.foreign and target.space.is_integer.any()))
+        # Only the target may call the user's code, and only it knows what to make of a prior that
+        # raises, or of a graph that failed.
+        has_integers = target.space.is_integer.any()
+        self._defers = bool(target.is_opaque or target.fault or (target.foreign and has_integers))
         stages = [] if self._defers else [total(t, tiled=False) for t in target.staged_terms()]
-        # The user's code, and anything that an integer indexes, must not run where the prior is
-        # zero.
-        is_guarded = target.is_opaque or target.space.is_integer.any()
+        # Anything that an integer indexes must not run where the prior is zero.
         first, later = (
-            (stages[:-1][:1], stages[:-1][1:] + stages[-1:]) if is_guarded else (stages, [])
+            (stages[:-1][:1], stages[:-1][1:] + stages[-1:]) if has_integers else (stages, [])
         )
         moved = Simplifier(dict(zip(state, move.new_state, strict=True)))(first)
         summary = [added(moved), move.log_correction, move.reverses]
@@ -79,16 +84,22 @@ class CompiledMove:
         try:
             result = self._propose(x, z, *others)
             for stage in self._later:
-                new = result[:-3]
-                if result[-1] and result[-3] > -np.inf and result[-2] > -np.inf:
+                new = result[NEW_STATE]
+                if _is_possible(result) and result[LOG_DENSITY] > -np.inf:
                     result = np.array(result)
-                    result[-3] += stage(new, *others)
+                    result[LOG_DENSITY] += stage(new, *others)
         except np.linalg.LinAlgError:
             return np.r_[x, np.nan, 0.0, 1.0]
         except Exception as error:
-            raise self._target.failure(error, self._target.space.split(new[None]), 0) from error
-        if self._defers and result[-1] and result[-2] > -np.inf:
+            values = self._target.space.split(new[None])
+            raise LikelihoodError(describe_failure(self._target, error, values)) from error
+        if self._defers and _is_possible(result):
             result = np.array(result)
             with np.errstate(all="ignore"):
-                result[-3] = self._target.log_density(result[None, :-3])[0]
+                result[LOG_DENSITY] = self._target.log_density(result[None, NEW_STATE])[0]
         return result
+
+
+def _is_possible(result: Array) -> bool:
+    """Say whether a move could be accepted, whatever the density at its end."""
+    return bool(result[REVERSES] and result[LOG_CORRECTION] > -np.inf)

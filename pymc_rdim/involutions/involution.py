@@ -22,7 +22,10 @@ from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
 from pymc_rdim.search.modes import scatter
 
-PROBES = 200
+PROBES = 200  # States at which the user's claims are checked.
+AT_START = 8  # Candidates at the initial point itself, each with another z.
+DECADES = -2, 0  # Of the prior's scale, over which the probes near the start are spread.
+ROUNDINGS = 100  # A comparison allows for this many rounding errors.
 
 
 @dataclass(frozen=True)
@@ -205,9 +208,11 @@ class Involution:
         """Return the start and other states that the prior allows; the likelihood is not called."""
         target, rng = self._target, np.random.default_rng(0)
         problem = as_problem(target)
-        spread = problem.reference.scale * 10 ** rng.uniform(-2, 0, (PROBES, 1))
+        spread = problem.reference.scale * np.power(10, rng.uniform(*DECADES, (PROBES, 1)))
         near = problem.starts + spread * rng.standard_normal((PROBES, problem.size))
-        x = np.concatenate([problem.starts.repeat(8, axis=0), near, scatter(problem, rng, PROBES)])
+        x = np.concatenate(
+            [problem.starts.repeat(AT_START, axis=0), near, scatter(problem, rng, PROBES)]
+        )
         allowed = target.prior_allows(x)
         allowed[0] = True
         return x[allowed][rng.permutation(allowed.sum())[:PROBES]]
@@ -241,7 +246,7 @@ class Involution:
                 "the z that undoes the move, such as -z."
             )
         if len(logs) == 2:
-            tolerance = 100 * np.sqrt(spaces[0].resolution) * (1 + np.abs(logs[0]))
+            tolerance = ROUNDINGS * np.sqrt(spaces[0].resolution) * (1 + np.abs(logs[0]))
             wrong = reverses & np.isfinite(logs[0]) & ~(np.abs(logs[1] - logs[0]) <= tolerance)
             if wrong.any():
                 raise ModelError(
@@ -260,5 +265,5 @@ def _close(old: Variable, new: Variable, back: Variable) -> Variable:
     if not old.dtype.startswith("float"):
         return pt.eq(old, back).all()
     eps = float(np.finfo(old.dtype).eps)
-    tolerance = np.sqrt(eps) * (abs(old) + abs(new)) + 100 * eps
+    tolerance = np.sqrt(eps) * (abs(old) + abs(new)) + ROUNDINGS * eps
     return (abs(back - old) <= tolerance).all()

@@ -1,28 +1,24 @@
 """log|det J| by automatic differentiation, as cheaply as the Jacobian's structure allows."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
 import scipy
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.replace import graph_replace, vectorize_graph
 from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import Elemwise
 
 from pymc_rdim.backend.arrays.operations import performer
-from pymc_rdim.backend.graph import prepare, static_size
+from pymc_rdim.backend.graph import is_float, prepare, static_size
+from pymc_rdim.backend.linear import Role, role_of
 from pymc_rdim.backend.program import Program
 from pymc_rdim.calls.evaluator import Evaluator
 from pymc_rdim.numerics import Array
 
 MAX_PASSES = 6  # With more backward passes than this, the whole matrix is as cheap.
-# Ops that only move or add their floating-point inputs, so running them on marks traces the marks.
-_LINEAR = ("DimShuffle", "Reshape", "Join", "MakeVector", "SpecifyShape", "Alloc", "Sum", "Split")
-
-
-def _is_float(variable: Variable) -> bool:
-    return getattr(variable, "dtype", "").startswith("float")
 
 
 def log_jacobian(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Variable:
@@ -30,7 +26,7 @@ def log_jacobian(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Var
 
     The graphs are prepared, the inputs have static shapes, and each output is shaped as its input.
     """
-    pairs = [(a, b) for a, b in zip(inputs, outputs, strict=True) if _is_float(a)]
+    pairs = [(a, b) for a, b in zip(inputs, outputs, strict=True) if is_float(a)]
     if not pairs:
         return pt.constant(0.0, dtype="float64")
     inputs, outputs = zip(*pairs, strict=True)
@@ -59,37 +55,13 @@ def _dependencies(inputs: Sequence[Variable], outputs: Sequence[Variable], size:
         )
         start += count
     for node in toposort(outputs):
-        marked = [marks[v] for v in node.inputs if v in marks]
-        if not marked or not any(map(_is_float, node.outputs)):
+        if marks.keys().isdisjoint(node.inputs) or not any(map(is_float, node.outputs)):
             continue
-        if any(static_size(v) is None for v in node.outputs if _is_float(v)):
+        if any(static_size(v) is None for v in node.outputs if is_float(v)):
             return np.ones((size, size), bool)
-        name = type(node.op).__name__
-        is_known = all(
-            isinstance(v, Constant) or (_is_float(v) and static_size(v) is not None)
-            for v in node.inputs
-        )
-        if isinstance(node.op, Elemwise):
-            results = [np.any(np.broadcast_arrays(*marked), axis=0)] * len(node.outputs)
-        elif is_known and (name in _LINEAR or "Subtensor" in name):
-            blank = [
-                np.zeros(v.type.shape, v.dtype) if _is_float(v) else v.data for v in node.inputs
-            ]
-            rows = [
-                performer(node)(
-                    *(
-                        marks[v][i, ...].astype(v.dtype) if v in marks else b
-                        for v, b in zip(node.inputs, blank, strict=True)
-                    )
-                )
-                for i in range(size)
-            ]
-            results = [np.array(column) != 0 for column in zip(*rows, strict=True)]
-        else:
-            reached = np.any([mark.reshape(size, -1).any(axis=1) for mark in marked], axis=0)
-            results = [reached.reshape(size, *[1] * getattr(v, "ndim", 0)) for v in node.outputs]
+        results = _passed_on(node, marks, size)
         for output, result in zip(node.outputs, results, strict=True):
-            if _is_float(output):
+            if is_float(output):
                 marks[output] = np.broadcast_to(result, (size, *output.type.shape))
     columns = [
         marks[new].reshape(size, -1)
@@ -98,6 +70,34 @@ def _dependencies(inputs: Sequence[Variable], outputs: Sequence[Variable], size:
         for old, new in zip(inputs, outputs, strict=True)
     ]
     return np.concatenate(columns, axis=1).T
+
+
+def _passed_on(node: Apply, marks: dict[Variable, Array], size: int) -> list[Array]:
+    """Return the marks of a node's outputs: for each coordinate, the elements that it may reach."""
+    marked = [marks[v] for v in node.inputs if v in marks]
+    if isinstance(node.op, Elemwise):
+        return [np.any(np.broadcast_arrays(*marked), axis=0)] * len(node.outputs)
+    is_fixed = all(
+        isinstance(v, Constant) or (is_float(v) and static_size(v) is not None) for v in node.inputs
+    )
+    if is_fixed and role_of(node.op) & Role.NEVER_CANCELS:
+        return _traced(node, marks, size)
+    reached = np.any([mark.reshape(size, -1).any(axis=1) for mark in marked], axis=0)
+    return [reached.reshape(size, *[1] * getattr(v, "ndim", 0)) for v in node.outputs]
+
+
+def _traced(node: Apply, marks: dict[Variable, Array], size: int) -> list[Array]:
+    """Run an Op that only moves or adds elements on the marks themselves."""
+
+    def argument(variable: Variable, coordinate: int) -> Any:
+        if variable in marks:
+            return marks[variable][coordinate, ...].astype(variable.dtype)
+        return (
+            np.zeros(variable.type.shape, variable.dtype) if is_float(variable) else variable.data
+        )
+
+    rows = [performer(node)(*(argument(v, i) for v in node.inputs)) for i in range(size)]
+    return [np.array(column) != 0 for column in zip(*rows, strict=True)]
 
 
 def _by_blocks(pattern: Array, row: Variable, seed: Variable) -> Variable | None:

@@ -79,7 +79,7 @@ def black_box(
         op = make(pt.TensorType("float64", lengths))
     else:
         op = _probed(make, values_at_start(tensors))
-    return op(*tensors, *[pt.constant(np.int64(0))] * op.noisy)
+    return op(*tensors, pt.constant(np.int64(0))) if op.noisy else op(*tensors)
 
 
 def _require_rng(fn: Callable[..., Any]) -> None:
@@ -96,7 +96,8 @@ def _require_rng(fn: Callable[..., Any]) -> None:
 def _probed(make: Callable[[Any], BlackBox], values: list[Array]) -> BlackBox:
     """Return the Op, with the shape that the function gives for these arguments."""
     probe = make(None)
-    values = values + [np.zeros((), "int64")] * probe.noisy
+    if probe.noisy:
+        values = [*values, np.zeros((), "int64")]
     (result,) = probe.evaluate([values])
     op = make(pt.TensorType("float64", result.shape))
     op.offer([(values, result)])

@@ -17,15 +17,12 @@ from pytensor.graph.traversal import toposort
 from pytensor.tensor.elemwise import DimShuffle
 
 from pymc_rdim.backend.graph import all_nodes, core_op, equals, is_made_by, rebuilt, scalar_op
+from pymc_rdim.backend.linear import Role, role_of, summands
 from pymc_rdim.backend.opaque import LEAST_KEY, BlackBox
 from pymc_rdim.errors import ModelError
 from pymc_rdim.numerics import Array
 
-# By name, because these Ops move between modules. Each passes every element on exactly once.
-_GATHERING = frozenset(("Add", "Sum", "MakeVector", "Join"))
-_WRAPPING = frozenset(
-    "DimShuffle Reshape SpecifyShape ViewOp Identity CheckParameterValue Sub".split()  # noqa: SIM905
-)
+CALL_BITS = 32  # The low bits of a seed number one Op's calls, and those above number the Ops.
 
 
 def noisy_boxes(graphs: Sequence[Variable]) -> list[BlackBox]:
@@ -52,7 +49,7 @@ class Keys:
                 return None
             number = self._numbers.setdefault(core_op(node), len(self._numbers))
             *arguments, index = map(new, node.inputs)
-            key = index + self.symbol + np.int64(number << 32)
+            key = index + self.symbol + np.int64(number << CALL_BITS)
             return list(node.op.make_node(*arguments, key).outputs)
 
         return rebuilt(graphs, rule)
@@ -83,7 +80,9 @@ def refuse_biased(terms: Mapping[Variable, Variable]) -> None:
                 spoiled += noisy_boxes(core_op(node).inner_outputs)
             if spoiled:
                 raise _biased(spoiled[0], f"passes through {node.op} in {factor.name!r}")
-            if boxes := boxes + [core_op(node)] * _is_noisy(node):
+            if _is_noisy(node):
+                boxes.append(core_op(node))
+            if boxes:
                 carried[node.outputs[0]] = boxes
         uses.update(carried.get(term, []))
         for box in (box for box, count in uses.items() if count > 1):
@@ -111,8 +110,10 @@ def _adds(node: Apply, position: int) -> bool:
         return all(equals(v.owner.inputs[0] if is_made_by(v, DimShuffle) else v, 1) for v in others)
     if isinstance(op, ps.Switch):
         return position > 0
-    name = type(op or node.op).__name__
-    return name in _GATHERING or (name in _WRAPPING and position == 0)
+    if signed := summands(node.outputs[0]):
+        return signed[position][0] > 0
+    role = role_of(node.op)
+    return role is Role.JOINS or (role in (Role.ARRANGES, Role.CHECKS) and position == 0)
 
 
 def _biased(box: BlackBox, use: str) -> ModelError:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,34 +14,35 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
 
-from pymc_rdim.backend.gradient import with_gradient
+from pymc_rdim.backend.gradient import derivatives, with_gradient
 from pymc_rdim.backend.graph import (
     Simplifier,
+    calls_user_code,
     core_op,
     equals,
+    is_float,
     is_made_by,
+    rebuilt,
     scalar_op,
     static_size,
 )
-from pymc_rdim.backend.literal import Compiled
-from pymc_rdim.backend.program import Program
+from pymc_rdim.backend.linear import Role, guarded_branch, name_of, role_of, summands
+from pymc_rdim.backend.rearranging.sums import added
+from pymc_rdim.errors import BudgetError, ModelError
+from pymc_rdim.model.evaluation.failures import Evaluable
+from pymc_rdim.model.evaluation.fallbacks import WithFallback
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
 
 # A variable's degree as a polynomial in θ; the last stands for anything else.
 CONSTANT, LINEAR, QUADRATIC, OTHER = range(4)
 # By name, because these Ops move between modules.
-_LINEAR_OPS = frozenset(
-    "Add Sub Neg Identity Cast Sum DimShuffle Reshape Subtensor AdvancedSubtensor IncSubtensor "  # noqa: SIM905
-    "AdvancedSubtensor1 AdvancedIncSubtensor AdvancedIncSubtensor1 Join Split Alloc MakeVector "
-    "SpecifyShape ExtractDiag AllocDiag Repeat TensorFromScalar ScalarFromTensor CumOp".split()
-)
-_PRODUCTS = frozenset("Mul Dot BatchedDot StructuredDot Convolve1d".split())  # noqa: SIM905
-_SOLVERS = frozenset("Solve SolveTriangular CholeskySolve".split())  # noqa: SIM905
+_PRODUCTS = "Mul", "Dot", "BatchedDot", "StructuredDot", "Convolve1d"
+_SOLVERS = "Solve", "SolveTriangular", "CholeskySolve"
 # A variable that spoils the others' linearity joins φ if it is no larger than these. A longer one
 # is seldom worth it, unless it would also spoil a Gaussian term, and is not Gaussian itself.
 LEAN_SIZES = 10, 20
-LEAST_SUMMED = 30
+LEAST_SUMMED = 30  # A sum along a shorter axis leaves the precision sparse enough.
 
 
 def degrees(outputs: Sequence[Variable], known: dict[Variable, int]) -> dict[Variable, int]:
@@ -58,56 +60,76 @@ def degrees(outputs: Sequence[Variable], known: dict[Variable, int]) -> dict[Var
 
 
 def _degree(node: Apply, given: list[int]) -> int:
-    op: Any = getattr(core_op(node), "scalar_op", None) if isinstance(node.op, Elemwise) else None
-    op = op or core_op(node)
-    name, last = type(op).__name__, node.inputs[-1]
+    op, last = core_op(node), node.inputs[-1]
+    name, role = name_of(op), role_of(op)
     if name in ("Shape", "Shape_i"):
         return CONSTANT
-    if name in _PRODUCTS:
-        return sum(given)
-    if name in _LINEAR_OPS and getattr(op, "mode", "add") == "add" and _is_float(node.outputs[0]):
+    if role is Role.CHECKS:
+        return given[0]
+    if role and is_float(node.outputs[0]):
         return max(given)
-    if name == "Sqr" or (name == "Pow" and equals(last, 2)):
-        return 2 * given[0]
+    if name == "Second":
+        return given[1]
     if name == "Switch" and (not given[0] or equals(last, -np.inf)):
         return max(given[1:])
-    if name in ("Second", "CheckAndRaise", "Assert", "CheckParameterValue"):
-        return given[name == "Second"]
+    if isinstance(op, Scan):
+        return _degree_of_scan(op, given)
+    return _degree_of_product(name, given, last)
+
+
+def _degree_of_product(name: str, given: list[int], last: Variable) -> int:
+    if name in _PRODUCTS:
+        return sum(given)
+    if name == "Sqr" or (name == "Pow" and equals(last, 2)):
+        return 2 * given[0]
     if (name == "TrueDiv" and not given[1]) or (name in _SOLVERS and not given[0]):
         return max(given)
-    if isinstance(op, Scan) and max(given) == LINEAR:
-        inner = dict.fromkeys(op.inner_inputs, LINEAR)
-        for inside, outside in (
-            (op.inner_seqs, op.outer_seqs),
-            (op.inner_non_seqs, op.outer_non_seqs),
-        ):
-            inner.update(zip(inside(op.inner_inputs), outside(given), strict=True))
-        found = degrees(op.inner_outputs, inner)
-        return LINEAR if all(found.get(v, 0) <= LINEAR for v in op.inner_outputs) else OTHER
     return OTHER
 
 
-def _is_float(variable: Variable) -> bool:
-    return variable.type.dtype.startswith("float")
+def _degree_of_scan(op: Any, given: list[int]) -> int:
+    if max(given) != LINEAR:
+        return OTHER
+    inner = dict.fromkeys(op.inner_inputs, LINEAR)
+    for inside, outside in ((op.inner_seqs, op.outer_seqs), (op.inner_non_seqs, op.outer_non_seqs)):
+        inner.update(zip(inside(op.inner_inputs), outside(given), strict=True))
+    found = degrees(op.inner_outputs, inner)
+    return LINEAR if all(found.get(v, CONSTANT) <= LINEAR for v in op.inner_outputs) else OTHER
 
 
 def splits(target: Target, most_shared: int) -> list["GraphSplit"]:
-    """Return a split with few coordinates in φ, then one with as many as make the rest Gaussian."""
+    """Return a split with few coordinates in φ, then one with as many as make the rest Gaussian.
+
+    The log density has a gradient in the θ of each.
+    """
     seen, found = [], []
     for limits in (LEAN_SIZES, (most_shared, most_shared)):
         latent = _choose_latent(target, *limits)
         is_latent = target.space.spread([v in latent for v in target.variables])
-        if latent and latent not in seen and np.count_nonzero(~is_latent) <= most_shared:
+        is_new = latent and latent not in seen and np.count_nonzero(~is_latent) <= most_shared
+        if is_new and _has_gradient(target, latent):
             found.append(GraphSplit(target, np.flatnonzero(~is_latent)))
         seen.append(latent)
     return found[:1] + [split for split in found[1:] if split.is_gaussian]
+
+
+def _has_gradient(target: Target, variables: list[Variable]) -> bool:
+    try:
+        _plain_gradient(list(target.terms.values()), [target.symbols[v] for v in variables])
+    except Exception:  # Ops have many ways to tell PyTensor that they have no gradient.
+        return False
+    return True
+
+
+def _plain_gradient(terms: Sequence[Variable], inputs: Sequence[Variable]) -> list[Variable]:
+    return derivatives(added([term.sum() for term in terms]), inputs)
 
 
 def _choose_latent(target: Target, most_nonlinear: int, most_non_gaussian: int) -> list[Variable]:
     """Take variables into θ from the largest down, unless they are small and would spoil it."""
     space, terms = target.space, list(target.terms.values())
     sizes = {v: where.size for v, where in zip(target.variables, space.coordinates, strict=True)}
-    reals = [v for v in target.variables if _is_float(v) and v.name not in space.angles]
+    reals = [v for v in target.variables if is_float(v) and v.name not in space.angles]
     latent: list[Variable] = []
     before: dict[Variable, int] = {}
     # Among equals a model lists parents first, and the children are the better θ.
@@ -115,17 +137,53 @@ def _choose_latent(target: Target, most_nonlinear: int, most_non_gaussian: int) 
         after = degrees(terms, {target.symbols[v]: LINEAR for v in (*latent, variable)})
         own = target.terms.get(target.model.values_to_rvs[variable])
         others = [term for term in terms if term is not own]
-        spoiled = [v for v in ancestors(others) if after.get(v, 0) == OTHER != before.get(v, 0)]
-        spoiled += [v for v in ancestors(others) if before.get(v) == LINEAR != after[v]]
         is_gaussian_lost = any(before.get(term) == QUADRATIC != after[term] for term in others)
         is_field = after.get(own) == QUADRATIC
         most = most_non_gaussian if is_gaussian_lost and not is_field else most_nonlinear
         # A few coordinates that are not Gaussian are better served by the general families.
-        is_awkward = spoiled or after.get(own, 0) == OTHER
+        is_awkward = _spoils(others, before, after) or after.get(own, 0) == OTHER
         if (is_field and not latent) or sizes[variable] > most or not is_awkward:
             latent.append(variable)
             before = after
     return latent
+
+
+def _spoils(terms: list[Variable], before: dict[Variable, int], after: dict[Variable, int]) -> bool:
+    """Say whether anything behind the terms has ceased to be linear, or to be a polynomial."""
+    return any(
+        after.get(v) == OTHER != before.get(v) or before.get(v) == LINEAR != after[v]
+        for v in ancestors(terms)
+    )
+
+
+class _Tensors:
+    """Some graphs of a target's symbols, evaluated as the columns of one matrix."""
+
+    def __init__(self, target: Target, what: str, graphs: list[Variable]) -> None:
+        self._target, self._graphs = target, graphs
+        self._program = WithFallback(target, what, graphs.copy, graphs.copy)
+
+    @cached_property
+    def shapes(self) -> list[tuple[int, ...]]:
+        target, shapes = self._target, [graph.type.shape for graph in self._graphs]
+        if not any(None in shape for shape in shapes):
+            return shapes
+        start = target.space.split(target.space.flatten(target.point)[None])
+        try:
+            return [value.shape[1:] for value in self._program(start, target.context)]
+        except BudgetError:
+            raise
+        except Exception as error:
+            raise ModelError(
+                f"The model raised {error!r} at its initial point. Give initvals where it does not."
+            ) from error
+
+    @cached_property
+    def size(self) -> int:
+        return sum(map(prod, self.shapes))
+
+    def __call__(self, values: list[Array]) -> Array:
+        return self._target.evaluate(self._program, values, (self.size,))
 
 
 class GraphSplit:
@@ -148,16 +206,15 @@ class GraphSplit:
         self.is_gaussian = not self._rest
 
     @cached_property
-    def _forward(self) -> Program | Compiled:
-        return self._target.program(self._predictors)
+    def _forward(self) -> _Tensors:
+        return _Tensors(self._target, "linear predictors", self._predictors)
 
     @cached_property
     def _inputs(self) -> list[Variable]:
         """Free tensors with the predictors' shapes."""
-        target = self._target
-        start = target.space.split(target.space.flatten(target.point)[None])
-        values = [] if self.is_gaussian else self._forward(start, target.context)
-        return [pt.tensor(dtype=str(u.dtype), shape=u.shape[1:]) for u in values]
+        shapes = [] if self.is_gaussian else self._forward.shapes
+        pairs = zip(self._predictors, shapes, strict=True)
+        return [pt.tensor(dtype=u.dtype, shape=shape) for u, shape in pairs]
 
     @cached_property
     def _ends(self) -> Array:
@@ -218,30 +275,46 @@ class GraphSplit:
         ]
 
     def _gradient(
-        self, terms: Sequence[Variable], inputs: Iterable[Variable]
-    ) -> Program | Compiled:
-        return self._target.program(with_gradient([terms], list(inputs))[1:], self._inputs)
+        self, terms: Sequence[Variable], inputs: Iterable[Variable], swaps: dict[Variable, Variable]
+    ) -> Evaluable:
+        """Return the gradient of the terms' sum, once these variables are swapped."""
+        wanted, extra = list(inputs), self._inputs
+
+        def batched() -> list[Variable]:
+            return with_gradient([Simplifier(swaps)(terms) if swaps else terms], wanted)[1:]
+
+        def plain() -> list[Variable]:
+            return _plain_gradient(rebuilt(terms, swaps=swaps), wanted)
+
+        try:
+            return WithFallback(self._target, "gradient", batched, plain, extra)
+        except Exception as error:  # `splits` offers no such split, but a stored one may be.
+            raise ModelError(
+                f"The envelope needs a gradient that this model lacks ({error!r}). Fit it again."
+            ) from error
 
     @cached_property
-    def _scores(self) -> Program | Compiled:
-        cut = Simplifier(dict(zip(self._predictors, self._inputs, strict=True)))(self._rest)
-        return self._gradient(cut, self._inputs)
+    def _scores(self) -> Evaluable:
+        cuts = dict(zip(self._predictors, self._inputs, strict=True))
+        return self._gradient(self._rest, self._inputs, cuts)
 
     @cached_property
-    def _slopes(self) -> Program | Compiled:
+    def _slopes(self) -> Evaluable:
         pairs = zip(self._predictors, self._inputs, strict=True)
         linear = [(u * score).sum() for u, score in pairs]
-        return self._gradient([*self._gaussian, *linear], self._places)
+        return self._gradient([*self._gaussian, *linear], self._places, {})
 
     def predictors(self, shared: Array, latent: Array) -> Array:
         """Return u. It has no columns if the model is Gaussian given φ."""
         if self.is_gaussian:
             return np.empty((len(shared), 0))
-        return self._target.evaluate(self._forward, self._values(shared, latent), (self._ends[-1],))
+        return self._forward(self._values(shared, latent))
 
     def scores(self, shared: Array, predictors: Array) -> Array:
         """Return the gradient in u of the terms that are not Gaussian."""
-        values = self._values(shared, np.zeros(len(self.latent))) + self._unflattened(predictors)
+        # Only the prior sees θ here, on the way to any code of the user's, and must allow it.
+        latent = self._target.space.flatten(self._target.point)[self.latent]
+        values = self._values(shared, latent) + self._unflattened(predictors)
         return self._target.evaluate(self._scores, values, (self._ends[-1],))
 
     def slopes(self, shared: Array, latent: Array, scores: Callable[[Array], Array]) -> Array:
@@ -263,36 +336,38 @@ class Pieces:
         self._target = target
 
     @cached_property
-    def _program(self) -> tuple[Program | Compiled, int]:
-        target = self._target
-        program = target.program([p for term in target.terms.values() for p in _pieces(term)])
-        start = target.space.split(target.space.flatten(target.point)[None])
-        return program, sum(output.size for output in program(start, target.context))
+    def _parts(self) -> tuple[_Tensors, _Tensors]:
+        """The pieces of the terms that need none of the user's code, and those of the others."""
+        own: list[Variable] = []
+        opaque: list[Variable] = []
+        for term in self._target.terms.values():
+            (opaque if calls_user_code([term]) else own).extend(_pieces(term))
+        return _Tensors(self._target, "terms", own), _Tensors(self._target, "terms", opaque)
 
     def __call__(self, x: Array) -> Array:
         """Return the elements, with shape (row, element)."""
-        program, size = self._program
-        self._target.evaluations += len(x)
-        return self._target.evaluate(program, self._target.space.split(x), (size,))
+        target, (own, opaque) = self._target, self._parts
+        values = target.space.split(x)
+        if not target.is_opaque:
+            target.spend(len(x))
+            return own(values)
+        # One impossible element keeps a row from the user's code, but must not rule out the others.
+        called = np.where(target.prior_allows(x)[:, None], opaque(values), 0.0)
+        return np.hstack([own(values), called]) if own.size else called
 
 
 def _pieces(term: Variable) -> list[Variable]:
     """Return tensors whose elements add up to those of the term, opening only what holds a sum."""
     if is_made_by(term, Sum):
         return _pieces(term.owner.inputs[0])
-    op, inputs = scalar_op(term), term.owner.inputs if term.owner else []
-    size = static_size(term)
-    if is_made_by(term, DimShuffle) or isinstance(op, ps.Add | ps.Sub | ps.Neg):
-        signs = [1, -1][-len(inputs) :] if isinstance(op, ps.Sub | ps.Neg) else [1] * len(inputs)
-        parts = [_pieces(v) for v in inputs]
-        is_opened = any(part != [v] for part, v in zip(parts, inputs, strict=True))
-        if is_opened and size and all(static_size(v) == size for v in inputs):
-            return [
-                p if sign > 0 else -p for sign, part in zip(signs, parts, strict=True) for p in part
-            ]
-    for kept, other in ((1, 2), (2, 1)) if isinstance(op, ps.Switch) else ():
-        is_guard = equals(inputs[other], -np.inf) and static_size(inputs[kept]) == size
-        if is_guard and (inner := _pieces(inputs[kept])) != [inputs[kept]]:
+    size, signed = static_size(term), summands(term)
+    if size and all(static_size(part) == size for _, part in signed):
+        opened = [(sign, piece) for sign, part in signed for piece in _pieces(part)]
+        if opened != signed:
+            return [piece if sign > 0 else -piece for sign, piece in opened]
+    if kept := guarded_branch(term):
+        condition, branch = term.owner.inputs[0], term.owner.inputs[kept]
+        if static_size(branch) == size and (inner := _pieces(branch)) != [branch]:
             branches = (0.0, -np.inf) if kept == 1 else (-np.inf, 0.0)
-            return [*inner, pt.switch(inputs[0], *branches)]
+            return [*inner, pt.switch(condition, *branches)]
     return [term]

@@ -158,6 +158,8 @@ def diagnose(idata: Any) -> Diagnosis:
         rows.append(
             {"involutive acceptance": accepted.mean(), "irreversible moves": irreversible.sum()}
         )
+    for stats in statistics.read(idata, statistics.CROSSCHECK_FAILED):
+        found |= rules.crosscheck_problems(stats)
     mixing, ess = rules.mixing_problems(posterior, least_ess), min(posterior.mixing[0], default=0)
     if least_ess < rules.MIN_ESS and "slow" in mixing:
         notes["short"] = mixing.pop("slow")

@@ -171,6 +171,18 @@ def involutive_problems(stats: Statistics) -> dict[str, str]:
     return found
 
 
+def crosscheck_problems(stats: Statistics) -> dict[str, str]:
+    """Report draws, of any chain, from before a step's density was found to differ from PyMC's."""
+    failed = stats[statistics.CROSSCHECK_FAILED].astype(bool)
+    if failed.all() or not failed.any():
+        return {}
+    return {
+        "density": f"{(~failed).sum():,} of the draws were made under a log density that was "
+        "found to differ from PyMC's. Discard those whose 'crosscheck_failed' is false, or tune "
+        "for longer. This is a fault of pymc_rdim: please report it."
+    }
+
+
 def mean_ratio(log_sums: Any, trials: Any) -> tuple[float, float]:
     """Return the log of the mean of π/h over the trials behind some draws, and its standard error.
 

@@ -35,6 +35,7 @@ INVOLUTIVE: dict[str, type] = {
     "involutive_irreversible": bool,
     "involutive_nan": bool,
 }
+CROSSCHECK_FAILED = "crosscheck_failed"  # Of every step.
 # Statistics hold only numbers, so the name of a variable travels as the name of one.
 IMPROPER_PREFIX = "rdim_improper_prior_"
 VARYING_PREFIX = "rdim_varying_constant_"

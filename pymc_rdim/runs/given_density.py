@@ -10,12 +10,28 @@ from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_rdim.backend.graph import prepare
-from pymc_rdim.backend.program import Program
 from pymc_rdim.errors import ModelError
 from pymc_rdim.model.draws import drawer, shape_of
+from pymc_rdim.model.evaluation.fallbacks import Checked
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array, Rng
+
+PROBES = 256  # Draws among which some are chosen, to compare the batched graphs with PyMC's.
+CHECKED = 12  # Of those, evenly spaced in the order of their values, so the extremes are included.
+STRETCH = 3  # The tails are probed this many times as far from the centre.
+ROUND_TRIP = 1e-4, 1e-6  # A transform and its inverse cancel within this share, and this amount.
+
+
+def _results(
+    program: Checked, values: list[Array], context: list[Array], is_probe: bool
+) -> list[Array]:
+    """Evaluate a program; for probes, first compare it with PyMC over the range of its results."""
+    results = program(values, context)
+    if not is_probe:
+        return results
+    order = np.argsort(results[0].reshape(len(values[0]), -1).sum(axis=1))
+    spaced = order[np.linspace(0, len(order) - 1, CHECKED).astype(int)]
+    return results if program.passes(values, results, [0, *spaced]) else program(values, context)
 
 
 class _FromPyMC:
@@ -33,11 +49,8 @@ class _FromPyMC:
         self.is_discrete = not dist.dtype.startswith("float")
         self.sample = drawer(dist)
         value = pt.tensor(dtype=dist.dtype, shape=shape)
-        (logp,) = prepare([pm.logp(dist, value).sum()], {})
-        self._program, self._dtype = Program([value], [logp], target.evaluator), dist.dtype
-
-    def log_density(self, values: Array) -> Array:
-        return self._program([values.astype(self._dtype)])[0]
+        logp = {f"the envelope's log density for {name!r}": pm.logp(dist, value).sum()}
+        self.program, self.dtype = Checked(target, "envelope", logp, [value]), dist.dtype
 
 
 class _FromSciPy:
@@ -93,12 +106,13 @@ class _Factor:
             parameters = target.model.replace_rvs_by_values(list(rv.owner.inputs))
             natural = self._transform.backward(variable, *parameters)
             log_jacobian = self._transform.log_jac_det(variable, *parameters).sum()
-            self._backward = target.program(target.prepare([natural, log_jacobian]))
+            graphs = {repr(name): natural, f"the Jacobian of {name!r}": log_jacobian}
+            self._backward = Checked(target, "transform", graphs)
             start = target.space.split(target.space.flatten(target.point)[None])
             shape = self._backward(start, target.context)[0].shape[1:]
             draw = pt.tensor(dtype=rv.dtype, shape=shape)
-            forward = target.prepare([self._transform.forward(draw, *parameters)])
-            self._forward = target.program(forward, extra=[draw])
+            forward = {repr(variable.name): self._transform.forward(draw, *parameters)}
+            self._forward = Checked(target, "transform", forward, [draw])
         self.dist: _FromPyMC | _FromSciPy
         if isinstance(dist, Variable) and dist.owner is not None:
             self.dist = _FromPyMC(target, name, dist, shape)
@@ -113,31 +127,36 @@ class _Factor:
             kind = "continuous" if self.dist.is_discrete else "discrete"
             raise ModelError(f"{name!r} is {kind}, so its envelope must be {kind} too.")
 
-    def fill(self, rng: Rng, x: Array) -> None:
+    def fill(self, rng: Rng, x: Array, is_probe: bool) -> None:
         target, draws = self._target, self.dist.sample(rng, len(x))
         where = target.space.slices[self.index]
         if self._transform is None:
             jitter = rng.uniform(-0.5, 0.5, draws.shape) if self.dist.is_discrete else 0
             x[:, where] = (draws + jitter).reshape(len(x), -1)
             return
-        values = self._forward([*target.space.split(x), draws], target.context)[0]
+        given = [*target.space.split(x), draws]
+        (values,) = _results(self._forward, given, target.context, is_probe)
         x[:, where] = values.reshape(len(x), -1)
         # A draw outside the variable's own space is a trial with zero density.
-        back = self._backward(target.space.split(x), target.context)[0]
-        x[~np.isclose(back, draws, rtol=1e-4, atol=1e-6).reshape(len(x), -1).all(axis=1)] = np.nan
+        back, _ = _results(self._backward, target.space.split(x), target.context, is_probe)
+        x[~np.isclose(back, draws, *ROUND_TRIP).reshape(len(x), -1).all(axis=1)] = np.nan
 
-    def log_density(self, values: list[Array]) -> Array:
-        if self._transform is None:
-            return self.dist.log_density(values[self.index])
-        natural, log_jacobian = self._backward(values, self._target.context)
-        return self.dist.log_density(natural) + log_jacobian
+    def log_density(self, values: list[Array], is_probe: bool) -> Array:
+        context = self._target.context
+        natural, log_jacobian = values[self.index], np.zeros(())
+        if self._transform is not None:
+            natural, log_jacobian = _results(self._backward, values, context, is_probe)
+        if isinstance(self.dist, _FromSciPy):
+            return self.dist.log_density(natural) + log_jacobian
+        given = [*values, natural.astype(self.dist.dtype)]
+        return _results(self.dist.program, given, context, is_probe)[0] + log_jacobian
 
 
 class GivenDensity:
     """A product of the user's distributions, one for each variable."""
 
     def __init__(self, target: Target, envelope: Any) -> None:
-        self._space = target.space
+        self._space, self._start = target.space, target.space.flatten(target.point)
         rvs = [target.model.values_to_rvs[variable] for variable in target.variables]
         names = [rv.name for rv in rvs]
         if not isinstance(envelope, Mapping):
@@ -162,6 +181,15 @@ class GivenDensity:
                     "leave envelope= out to have it fitted."
                 )
             self._factors.append(_Factor(target, variable, keys[0], given[keys[0]]))
+        self._crosscheck()
+
+    def _crosscheck(self) -> None:
+        """Compare with PyMC at the start, at draws and beyond them, before anything relies on h."""
+        x = self._drawn(np.random.default_rng(0), PROBES, is_probe=True)
+        x = np.vstack([self._start, x[np.isfinite(x).all(axis=1)]])
+        centre = np.median(x, axis=0)
+        for probes in (x, centre + STRETCH * (x - centre)):
+            self._log_density(probes, is_probe=True)
 
     @property
     def cost(self) -> float:
@@ -170,18 +198,21 @@ class GivenDensity:
 
     def sample(self, rng: Rng, size: int) -> Array:
         """Return independent draws; a row is NaN if it fell outside a variable's own space."""
-        x = np.zeros((size, self._space.size))
+        return self._drawn(rng, size, is_probe=False)
+
+    def _drawn(self, rng: Rng, size: int, is_probe: bool) -> Array:
+        x = np.tile(self._start, (size, 1))
         with np.errstate(all="ignore"):
             for factor in self._factors:
-                factor.fill(rng, x)
+                factor.fill(rng, x, is_probe)
         return x
 
     def log_density(self, x: Array) -> Array:
         """Return the log density of each row."""
-        if not len(x):
-            return np.empty(0)
+        return self._log_density(x, is_probe=False) if len(x) else np.empty(0)
+
+    def _log_density(self, x: Array, is_probe: bool) -> Array:
         values = self._space.split(x)
         with np.errstate(all="ignore"):
-            return np.sum(
-                [factor.log_density(values) for factor in self._factors], axis=0, dtype=float
-            )
+            parts = [factor.log_density(values, is_probe) for factor in self._factors]
+            return np.sum(parts, axis=0, dtype=float)

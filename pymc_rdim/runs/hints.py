@@ -52,6 +52,7 @@ def _from_values(target: Target, values: Mapping[Any, Any]) -> list[Array]:
             )
         given.add(free[name])
     with np.errstate(all="ignore"):
+        target.spend_on_priors(1)
         point = initial_point(model, values)
         x = space.flatten(point)
         for name in space.names:

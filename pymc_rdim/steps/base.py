@@ -19,6 +19,7 @@ from pymc_rdim.errors import ModelError
 from pymc_rdim.model.target import Target
 from pymc_rdim.model.variables import value_variables
 from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.results.statistics import CROSSCHECK_FAILED
 from pymc_rdim.steps.compat import Stats, VersionedStep
 
 Point = dict[str, Array]
@@ -53,7 +54,8 @@ class _Notice(SamplerWarning):
 def scalar_statistics(dtypes: Mapping[str, type]) -> dict[str, Any]:
     """Declare statistics as PyMC wants them, with the one that carries warnings to its log."""
     return {name: (dtype, []) for name, dtype in dtypes.items()} | {
-        "warning": (SamplerWarning, None)
+        CROSSCHECK_FAILED: (bool, []),
+        "warning": (SamplerWarning, None),
     }
 
 
@@ -214,6 +216,7 @@ class Step(VersionedStep):
                 self._remaining -= 1
             if not self._until_review:
                 self._review()
+        stats[CROSSCHECK_FAILED] = self._target.crosscheck.has_failed
         stats["warning"], self._warning = self._warning, None
         return point, [stats]
 

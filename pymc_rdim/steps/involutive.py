@@ -11,8 +11,9 @@ import pymc as pm
 from pymc_rdim.errors import ModelError
 from pymc_rdim.exact.kernels import involutive
 from pymc_rdim.involutions.auxiliary import Auxiliary
-from pymc_rdim.involutions.compiled_move import CompiledMove
+from pymc_rdim.involutions.compiled_move import LOG_DENSITY, NEW_STATE, CompiledMove
 from pymc_rdim.involutions.involution import Involution, MoveGraph
+from pymc_rdim.model.crosscheck import FIRST_CHECK
 from pymc_rdim.model.noise import refuse_step
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
@@ -20,8 +21,8 @@ from pymc_rdim.results.problems import involutive_problems
 from pymc_rdim.runs.fitted import numerics
 from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
 
-BATCH = 1024
-FIRST_CHECK = 100  # The draw at which a chain first shows its states to the crosscheck.
+BATCH = 1024  # Auxiliary draws that are made at once.
+REMEMBERED = 32  # The latest states, which the crosscheck chooses from.
 
 
 class InvolutiveMH(Step):
@@ -110,8 +111,8 @@ class InvolutiveMH(Step):
         self._queue: Iterator[tuple[Array | None, float]] = iter(())
         self._others: list[Array] = []
         self._others_held = b""
-        self._visited: deque[Array] = deque(maxlen=32)
-        self._draws, self._next_check = 0, float(FIRST_CHECK)
+        self._visited: deque[Array] = deque(maxlen=REMEMBERED)
+        self._draws, self._next_check = 0, FIRST_CHECK
         if not np.isfinite(x := self._target.space.flatten(point)).all():
             raise ModelError(
                 f"The starting value of {self._target.space.owners(~np.isfinite(x))} is not "
@@ -143,25 +144,13 @@ class InvolutiveMH(Step):
         if self._fault != self._target.fault:
             self._link()
             moved = True
-        if self._compiled_move.others:
-            held = b"".join(
-                [np.asarray(point[v.name]).tobytes() for v in self._compiled_move.others]
-            )
-            moved, self._others_held = moved or held != self._others_held, held
-        if moved:
+        if self._others_have_moved(point) or moved:
             self._refresh(point)
-        drawn = next(self._queue, None)
-        if drawn is None:
-            batch = self._draw_batch()
-            self._queue = zip(
-                batch, (-self.rng.standard_exponential(len(batch))).tolist(), strict=True
-            )
-            drawn = next(self._queue)
-        z, log_uniform = drawn
+        z, log_uniform = self._next_draws()
         result = self._compiled_move(
             self._x, self._auxiliary.draw_given(point) if z is None else z, self._others
         )
-        logp, correction, reverses = result[-3:].tolist()
+        logp, correction, reverses = result[LOG_DENSITY:].tolist()
         accepted, log_ratio = involutive.transition(self._logp, logp, correction, log_uniform)
         if not reverses or not logp < inf or log_ratio != log_ratio or correction == inf:
             accepted, log_ratio = False, -inf
@@ -173,17 +162,33 @@ class InvolutiveMH(Step):
         }
         if not accepted:
             if reverses and correction > -inf and not logp > -inf:
-                self._target.crosscheck.note(result[None, :-3])
+                self._target.crosscheck.note(result[None, NEW_STATE])
             return None, stats
-        self._x, self._logp = result[:-3], logp
+        self._x, self._logp = result[NEW_STATE], logp
         self._visited.append(self._x)
         return self._values(), stats
 
+    def _others_have_moved(self, point: Point) -> bool:
+        if not (others := self._compiled_move.others):
+            return False
+        before = self._others_held
+        self._others_held = b"".join([np.asarray(point[v.name]).tobytes() for v in others])
+        return self._others_held != before
+
+    def _next_draws(self) -> tuple[Array | None, float]:
+        """Return z, unless it must wait for its state, and the log of a uniform draw."""
+        if (drawn := next(self._queue, None)) is not None:
+            return drawn
+        batch = self._draw_batch()
+        log_uniforms = -self.rng.standard_exponential(len(batch))
+        self._queue = zip(batch, log_uniforms.tolist(), strict=True)
+        return next(self._queue)
+
     def _check(self) -> None:
         """Show the crosscheck where the chain has been, ever more rarely."""
-        target = self._target
-        self._next_check *= inf if target.is_opaque else 10
-        target.crosscheck.check(np.array([*self._visited, self._x]), self._logp)
+        crosscheck = self._target.crosscheck
+        self._next_check = crosscheck.next_after(self._next_check)
+        crosscheck.check(np.array([*self._visited, self._x]), self._logp)
 
     def _values(self) -> Point:
         x = self._x

@@ -64,6 +64,7 @@ def run_statistics(fitted: Fitted, mass: PriorMass, given: Any, log_c: float | N
         "rdim_log_prior_mass": mass.log_mass,
         "rdim_constants_mcse": float(np.hypot(mass.mcse, report.normaliser_mcse)),
         "rdim_whole_model": target.is_whole,
+        statistics.CROSSCHECK_FAILED: target.crosscheck.has_failed,
     }
 
 

@@ -13,6 +13,7 @@ from scipy import stats
 
 import pymc_rdim
 from pymc_rdim.model.priors.rough_prior import reference_density
+from pymc_rdim.model.recorded import Recorded
 from pymc_rdim.model.target import Target
 
 TABLE = np.log([0.3, 0.7])
@@ -72,6 +73,17 @@ def test_any_name(name):
     with pm.Model() as model:
         pm.Normal(name)
     np.testing.assert_allclose(log_density(model, [[1]]), stats.norm.logpdf(1))
+
+
+def test_nested_deterministics_with_dims_are_batched(caplog):
+    from pymc import dims
+
+    with pm.Model(coords={"a": range(3)}) as model:
+        inner = dims.Deterministic("inner", 2 * dims.Normal("b", dims="a"))
+        dims.Normal("c", dims.Deterministic("outer", inner + 1), dims="a")
+    target = Target(model, model.value_vars)
+    np.testing.assert_allclose(Recorded(target)(np.arange(6.0)[None])["outer"], [[1, 3, 5]])
+    assert "PyMC's own function" not in caplog.text
 
 
 TABLES = {

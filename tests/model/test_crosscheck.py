@@ -7,8 +7,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from pytensor.graph.basic import Apply
-from pytensor.graph.op import Op
+from scipy import stats
 
 import pymc_rdim
 from pymc_rdim.backend import literal, program
@@ -16,6 +15,7 @@ from pymc_rdim.backend.arrays import operations
 from pymc_rdim.errors import LikelihoodError
 from pymc_rdim.model import target as target_module
 from pymc_rdim.model.target import Target
+from pymc_rdim.runs.given_density import GivenDensity
 
 
 def raising(x):
@@ -58,9 +58,9 @@ def assert_standard(idata):
     assert array_stats.ess(x, method="mean") > 50
 
 
-def run(step, cores=1):
+def run(step, cores=1, tune=300):
     options = {"progressbar": False, "compute_convergence_checks": False}
-    return pm.sample(800, tune=300, chains=2, cores=cores, step=step, random_seed=0, **options)
+    return pm.sample(800, tune=tune, chains=2, cores=cores, step=step, random_seed=0, **options)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -118,14 +118,67 @@ def test_workers_say_it_once_between_them(dented, said):
     assert said() == 1
 
 
-def test_a_block_is_checked_again_once_the_others_have_moved(monkeypatch, said):
+@pytest.mark.parametrize("tune", [0, 300])
+def test_a_block_is_checked_again_once_the_others_have_moved(tune, monkeypatch, said):
     monkeypatch.setitem(operations._SCALAR, "Sinh", np.zeros_like)
     with pm.Model():
         w, x = pm.Normal("w", 3, 0.1, initval=0.0), pm.Normal("x")
         pm.Normal("y", x + identity(w), observed=5.0)
         step = pymc_rdim.RejectionIndependenceMH([x])
         assert not said()
-        assert_standard(run([step, pm.Slice([w])]))
+        idata = run([step, pm.Slice([w])], tune=tune)
+    assert said() == 1
+    assert is_flagged(idata) == (tune == 0)
+    assert_standard(idata.isel(draw=slice(200, None)))
+
+
+def is_flagged(idata):
+    return any("differ from PyMC's" in text for text in pymc_rdim.diagnose(idata).problems)
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_draws_from_before_a_difference_was_found_are_flagged(cores, dented):
+    with dented:
+        idata = run(pymc_rdim.InvolutiveRandomWalk(scaling=1.0), cores, tune=0)
+    assert is_flagged(idata)
+    assert not pymc_rdim.diagnose(idata).trusted["means"]
+    assert not is_flagged(idata.isel(draw=slice(100, None)))
+
+
+def test_a_chain_that_found_nothing_is_flagged_by_another_that_did(dented):
+    with dented:
+        idata = run(pymc_rdim.InvolutiveRandomWalk(scaling=1.0))
+    assert not is_flagged(idata)
+    idata.sample_stats["crosscheck_failed"][0] = False
+    assert is_flagged(idata)
+
+
+def hyperbolic_normal():
+    """A normal distribution whose log density, unlike any of the model's, uses sinh."""
+
+    def logp(value):
+        return pm.logp(pm.Normal.dist(1, 1.5), identity(value))
+
+    return pm.CustomDist.dist(logp=logp, random=lambda rng, size: rng.normal(1, 1.5, size))
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_users_envelope_is_checked(fault, monkeypatch, said):
+    monkeypatch.setitem(operations._SCALAR, "Sinh", FAULTS[fault])
+    with pm.Model():
+        pm.Normal("y", pm.Normal("x"), observed=2.0)
+        options = {"envelope": hyperbolic_normal(), "random_seed": 0, "progressbar": False}
+        assert_standard(pymc_rdim.sample(300, **options))
+    assert said() == 1
+
+
+def test_the_transform_of_a_users_envelope_is_checked(monkeypatch, said):
+    with pm.Model() as model:
+        pm.Beta("p", 2, 2)
+    target = Target(model, model.value_vars)
+    monkeypatch.setitem(operations._SCALAR, "Sigmoid", lambda x: 1 / (1.2 + np.exp(-x)))
+    log_h = GivenDensity(target, stats.uniform()).log_density(np.array([[0.3], [2.0]]))
+    np.testing.assert_allclose(log_h, stats.logistic.logpdf([0.3, 2.0]))
     assert said() == 1
 
 
@@ -174,34 +227,3 @@ def test_the_models_own_error_is_not_taken_for_ours(said):
     with pytest.raises(LikelihoodError, match="k=2"):
         Target(model, model.value_vars).log_density(np.array([[0, 0, 1.0], [0, 0, 2.0]]))
     assert not said()
-
-
-class Doubled(Op):
-    """An Op of the user's, with a gradient of its own, that is undefined below zero."""
-
-    def make_node(self, x):
-        return Apply(self, [x], [x.type()])
-
-    def perform(self, node, inputs, outputs):
-        assert inputs[0] >= 0
-        outputs[0][0] = np.array(2 * inputs[0])
-
-    def L_op(self, inputs, outputs, cotangents):
-        return [2 * cotangents[0]]
-
-
-def test_a_users_gradient_is_used_and_counted_where_the_prior_allows():
-    with pm.Model() as model:
-        x, k = pm.Exponential("x", 1, default_transform=None), pm.Bernoulli("k", 0.5)
-        pm.Potential("p", -(Doubled()(x) ** 2) * (1 + k))
-    target = Target(model, model.value_vars)
-    logp, gradient = target.value_and_gradient(np.array([[1.0, 1], [-1, 0], [np.nan, 0], [1, 5]]))
-    np.testing.assert_allclose(logp, [np.log(0.5) - 9, -np.inf, -np.inf, -np.inf])
-    np.testing.assert_allclose(gradient, [[-17, 0], [0, 0], [0, 0], [0, 0]])
-    assert target.evaluations == 1
-
-
-def test_a_black_box_has_no_gradient():
-    with pm.Model() as model:
-        pm.Potential("p", pymc_rdim.black_box(np.cos, pm.Normal("x")))
-    assert Target(model, model.value_vars).value_and_gradient(np.zeros((1, 1))) is None

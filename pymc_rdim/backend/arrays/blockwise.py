@@ -16,6 +16,7 @@ from pymc_rdim.compat import index_of
 from pymc_rdim.numerics import Array
 
 LONG_ROW = 4000  # Elements in a row past which a loop over the rows costs next to nothing.
+SHORT_ROW = 8  # Rows with fewer elements may be shapes, and are quick to compare.
 
 
 def core_node(node: Apply) -> Apply:
@@ -131,7 +132,9 @@ def _index(op: Any, indices: Sequence[Array], rows: int) -> tuple[Any, ...] | No
 
 def _is_shared(value: Array) -> bool:
     """Say whether all rows are the same, as lengths that were read from a batch's shape are."""
-    return len(value) == 1 or (value.size < 8 * len(value) and bool((value == value[0]).all()))
+    return len(value) == 1 or (
+        value.size < SHORT_ROW * len(value) and bool((value == value[0]).all())
+    )
 
 
 def _split(op: Any, x: Array, *given: Array) -> tuple[Array, ...] | None:

@@ -21,6 +21,8 @@ from pymc_rdim.numerics import Array
 
 Operation = Callable[..., Sequence[Any]]
 SHORT = 12  # NumPy spends longer starting an inner loop of fewer elements than running it.
+LONG = 4 * SHORT  # An axis that repays being made the inner one.
+MAX_OPERANDS = 32  # Of a NumPy ufunc, and so of PyTensor's own elementwise `perform`.
 
 
 def _softplus(x: Array) -> Array:
@@ -100,14 +102,9 @@ def elementwise(node: Apply) -> Operation:
     op, dtype = node.op.scalar_op, np.dtype(node.outputs[0].dtype)
     function = array_function(op)
     if function is None:
-        return performer(node)
-    # NumPy would take log(int8) in half precision, and add booleans as "or".
-    exempt = dtype.kind == "b" or isinstance(op, ps.Cast | ps.Second)
-    casts = [
-        not (exempt or v.dtype == dtype or (i == 0 and isinstance(op, ps.Switch)))
-        and np.can_cast(v.dtype, dtype, "same_kind")
-        for i, v in enumerate(node.inputs)
-    ]
+        has_many = len(node.inputs) + len(node.outputs) > MAX_OPERANDS
+        return partial(_by_element, node) if has_many else performer(node)
+    casts = _needs_cast(node, dtype)
     exponent = node.inputs[-1]
     if isinstance(op, ps.Pow) and isinstance(exponent, Constant) and exponent.data.size == 1:
         function = partial(_power, exponent.data.item())
@@ -128,12 +125,34 @@ def elementwise(node: Apply) -> Operation:
     return apply
 
 
+def _needs_cast(node: Apply, dtype: np.dtype) -> list[bool]:
+    """Say which inputs to cast, or NumPy takes log(int8) in half precision and adds as "or"."""
+    op = node.op.scalar_op
+    exempt = dtype.kind == "b" or isinstance(op, ps.Cast | ps.Second)
+    return [
+        not (exempt or v.dtype == dtype or (i == 0 and isinstance(op, ps.Switch)))
+        and np.can_cast(v.dtype, dtype, "same_kind")
+        for i, v in enumerate(node.inputs)
+    ]
+
+
+def _by_element(node: Apply, *values: Array) -> list[Array]:
+    """Apply a scalar Op of any number of operands, such as the loop for ₂F₁'s derivative."""
+    arrays = np.broadcast_arrays(*values)
+    results = [np.empty(arrays[0].shape, v.dtype) for v in node.outputs]
+    for index in np.ndindex(arrays[0].shape):
+        found = node.op.scalar_op.impl(*(array[index] for array in arrays))
+        for result, value in zip(results, found if len(results) > 1 else [found], strict=True):
+            result[index] = value
+    return results
+
+
 def _along_long_axis(ufunc: np.ufunc, shape: Sequence[int | None]) -> Callable[..., Any]:
     """Run the inner loop along another axis when the last is too short to pay for one."""
     if len(shape) < 2 or shape[0] == 1 or (shape[-1] or SHORT) >= SHORT:
         return ufunc
     axis = int(np.argmax([length or 0 for length in shape]))
-    if (shape[axis] or 0) < 4 * SHORT:
+    if (shape[axis] or 0) < LONG:
         return partial(ufunc, order="F")
     return lambda *xs: ufunc(*[x.swapaxes(axis, -1) for x in xs], order="C").swapaxes(axis, -1)
 

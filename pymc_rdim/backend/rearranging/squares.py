@@ -7,13 +7,14 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Constant, Variable
-from pytensor.tensor.elemwise import DimShuffle
 
-from pymc_rdim.backend.graph import core_op, is_lookup, is_made_by, scalar_op, static_size
+from pymc_rdim.backend.graph import core_op, is_lookup, scalar_op, static_size
+from pymc_rdim.backend.linear import summands
 from pymc_rdim.numerics import Array
 
-MAX_COLUMNS = 128
-BLOCK = 2**14
+MAX_COLUMNS = 128  # Past this, the factorisation takes longer than a run would save.
+ROWS_PER_COLUMN = 4  # With fewer, R is hardly smaller than A.
+BLOCK = 2**14  # Rows that are factorised at once, to bound the memory.
 
 # Columns of data, each with the vector that multiplies them; None stands for the constant one.
 Parts = list[tuple[Array, Variable | None]]
@@ -26,7 +27,7 @@ def sum_of_squares(residual: Variable) -> Variable | None:
     if (
         not parts
         or length is None
-        or sum(a.shape[1] for a, _ in parts) > min(MAX_COLUMNS, length / 4)
+        or sum(a.shape[1] for a, _ in parts) > min(MAX_COLUMNS, length / ROWS_PER_COLUMN)
     ):
         return None
     factor = np.empty((0, sum(a.shape[1] for a, _ in parts)))
@@ -59,24 +60,39 @@ def _linear(value: Variable, length: int) -> Parts | None:
     # Narrower types round or wrap, which is not linear.
     if value.owner is None or value.dtype != "float64":
         return None
-    op, inputs = scalar_op(value), value.owner.inputs
-    if is_made_by(value, DimShuffle):
-        return _linear(inputs[0], length)
-    if isinstance(op, ps.Add | ps.Sub | ps.Neg):
-        signs = [1] * len(inputs) if isinstance(op, ps.Add) else [1, -1][-len(inputs) :]
-        sides = [(sign, _linear(v, length)) for sign, v in zip(signs, inputs, strict=True)]
-        if any(side is None for _, side in sides):
+    if signed := summands(value):
+        return _of_sum(signed, length)
+    if isinstance(scalar_op(value), ps.Mul | ps.TrueDiv):
+        return _of_scaled(value, length)
+    return _of_design(value, length)
+
+
+def _of_sum(signed: list[tuple[int, Variable]], length: int) -> Parts | None:
+    parts: Parts = []
+    for sign, summand in signed:
+        if (own := _linear(summand, length)) is None:
             return None
-        return [(a if sign > 0 else -a, v) for sign, side in sides for a, v in side or []]
-    if isinstance(op, ps.Mul | ps.TrueDiv):
-        varying = [v for v in inputs if not isinstance(v, Constant)]
-        if len(varying) > 1 or (isinstance(op, ps.TrueDiv) and varying[0] is inputs[1]):
-            return None
-        column = reduce(
-            operator.mul, (v.data.reshape(-1, 1).astype(float) for v in inputs if v not in varying)
-        )
-        column = column if isinstance(op, ps.Mul) else 1 / column
-        return [(a * column, v) for a, v in _linear(varying[0], length) or []] or None
+        parts += [(data if sign > 0 else -data, vector) for data, vector in own]
+    return parts
+
+
+def _of_scaled(value: Variable, length: int) -> Parts | None:
+    """Handle one linear vector, times or over data."""
+    inputs, is_ratio = value.owner.inputs, isinstance(scalar_op(value), ps.TrueDiv)
+    varying = [v for v in inputs if not isinstance(v, Constant)]
+    if len(varying) > 1 or (is_ratio and varying[0] is inputs[1]):
+        return None
+    if (parts := _linear(varying[0], length)) is None:
+        return None
+    factors = (v.data.reshape(-1, 1).astype(float) for v in inputs if v not in varying)
+    column = reduce(operator.mul, factors)
+    column = 1 / column if is_ratio else column
+    return [(data * column, vector) for data, vector in parts]
+
+
+def _of_design(value: Variable, length: int) -> Parts | None:
+    """Handle a design matrix times a vector, or a vector's entries looked up by group."""
+    inputs = value.owner.inputs
     if type(core_op(value.owner)).__name__ == "Dot" and isinstance(inputs[0], Constant):
         if inputs[0].data.shape == (length, static_size(inputs[1])):
             return [(np.asarray(inputs[0].data, float), inputs[1].flatten())]

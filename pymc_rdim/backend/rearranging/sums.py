@@ -11,10 +11,12 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor.elemwise import CAReduce, DimShuffle
 from pytensor.tensor.math import Dot, Sum
 
-from pymc_rdim.backend.graph import Simplifier, equals, is_lookup, scalar_op, static_size
+from pymc_rdim.backend.graph import Simplifier, equals, is_float, is_lookup, scalar_op, static_size
+from pymc_rdim.backend.linear import summands
 from pymc_rdim.backend.rearranging.squares import sum_of_squares
 
 TILE = 8192  # Elements of a term that are evaluated together, so that a block stays in cache.
+MAX_TILES = 256  # Each is a copy of the term's graph.
 WORTHWHILE = 100  # Smaller terms take longer to rearrange than to evaluate.
 
 
@@ -57,7 +59,7 @@ def _tiles(term: Variable) -> list[Variable]:
     if size is None or size <= 2 * TILE or scalar_op(term) is None:
         return [term]
     length = term.type.shape[0]
-    step = -(-length // min(length, -(-size // TILE), 256))
+    step = -(-length // min(length, -(-size // TILE), MAX_TILES))
     return [_rows(term, slice(start, start + step)) for start in range(0, length, step)]
 
 
@@ -96,43 +98,58 @@ def _sum(value: Variable, squares: list[Variable] | None) -> Variable:
     size, op = static_size(value), scalar_op(value)
     if size == 1:
         return value.squeeze().astype("float64")
-    if size is None or size < WORTHWHILE or op is None or not value.dtype.startswith("float"):
+    if size is None or not _is_worth_opening(value):
         return value.sum(dtype="float64")
     inputs = value.owner.inputs
-    if any(static_size(v) is None for v in inputs):
-        return value.sum(dtype="float64")
 
     def spread(part: Variable) -> Variable:
         repeats = size // (static_size(part) or 1)
         return _sum(part, squares) if repeats == 1 else _sum(part, squares) * np.float64(repeats)
 
+    if signed := summands(value):
+        return value.owner.op(*(spread(part) for _, part in signed))
+    if isinstance(op, ps.Switch) and static_size(inputs[0]) == 1:
+        return pt.switch(inputs[0].squeeze(), spread(inputs[1]), spread(inputs[2]))
+    if isinstance(op, ps.Switch) and (shared := _shared_branch(*inputs)) is not None:
+        return _sum(shared, squares)
+    if _is_square(value) and static_size(inputs[0]) == size:
+        return _sum_of_square(value, squares)
+    return _sum_with_scalars_outside(value, squares)
+
+
+def _is_square(value: Variable) -> bool:
+    op = scalar_op(value)
+    return isinstance(op, ps.Sqr) or (isinstance(op, ps.Pow) and equals(value.owner.inputs[1], 2))
+
+
+def _is_worth_opening(value: Variable) -> bool:
+    """Say whether a value is a large elementwise result, of inputs whose sizes are known."""
+    if (static_size(value) or 0) < WORTHWHILE or scalar_op(value) is None or not is_float(value):
+        return False
+    return all(static_size(v) is not None for v in value.owner.inputs)
+
+
+def _sum_with_scalars_outside(value: Variable, squares: list[Variable] | None) -> Variable:
+    op, inputs = scalar_op(value), value.owner.inputs
     scalars = [v.squeeze() for v in inputs if static_size(v) == 1]
     arrays = [v.astype(value.dtype) for v in inputs if static_size(v) != 1]
-    if isinstance(op, ps.Add | ps.Sub | ps.Neg):
-        return value.owner.op(*map(spread, inputs))
     if isinstance(op, ps.Mul) and scalars:
         return pt.mul(*scalars, _sum(pt.mul(*arrays) if len(arrays) > 1 else arrays[0], squares))
     if isinstance(op, ps.TrueDiv) and static_size(inputs[1]) == 1:
         return _sum(inputs[0], squares) / scalars[0]
-    if isinstance(op, ps.Switch) and static_size(inputs[0]) == 1:
-        return pt.switch(scalars[0], spread(inputs[1]), spread(inputs[2]))
-    if isinstance(op, ps.Switch) and (shared := _shared_branch(*inputs)) is not None:
-        return _sum(shared, squares)
-    is_square = isinstance(op, ps.Sqr) or (isinstance(op, ps.Pow) and equals(inputs[1], 2))
-    if is_square and static_size(inputs[0]) == size:
-        residual, scale = inputs[0], pt.constant(1.0)
-        if (
-            isinstance(scalar_op(residual), ps.TrueDiv)
-            and static_size(residual.owner.inputs[1]) == 1
-        ):
-            residual, scale = residual.owner.inputs[0], residual.owner.inputs[1].squeeze()
-        residual = residual.astype(value.dtype)
-        reduced = None if squares is None else sum_of_squares(residual)
-        if squares is not None and reduced is not None:
-            squares.append(reduced)
-        total = pt.sqr(residual).sum(dtype="float64") if reduced is None else reduced
-        return total / pt.sqr(scale.astype("float64"))
     return value.sum(dtype="float64")
+
+
+def _sum_of_square(value: Variable, squares: list[Variable] | None) -> Variable:
+    residual, scale = value.owner.inputs[0], pt.constant(1.0)
+    if isinstance(scalar_op(residual), ps.TrueDiv) and static_size(residual.owner.inputs[1]) == 1:
+        residual, scale = residual.owner.inputs[0], residual.owner.inputs[1].squeeze()
+    residual = residual.astype(value.dtype)
+    if squares is not None and (reduced := sum_of_squares(residual)) is not None:
+        squares.append(reduced)
+    else:
+        reduced = pt.sqr(residual).sum(dtype="float64")
+    return reduced / pt.sqr(scale.astype("float64"))
 
 
 def _shared_branch(mask: Variable, left: Variable, right: Variable) -> Variable | None:

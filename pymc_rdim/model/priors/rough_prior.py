@@ -62,6 +62,7 @@ def prior_draws(target: Target) -> Array | None:
     # A handwritten prior need not have a way to draw.
     for chosen in (drawn, [v for v in drawn if not is_handwritten(target, v)]):
         draw = initial_point_function(model, {model.values_to_rvs[v]: "prior" for v in chosen})
+        target.spend_on_priors(count)
         with suppress(NotImplementedError):
             x = np.array([target.space.flatten(draw(seed)) for seed in range(count)])
             return x[np.isfinite(x).all(axis=1)] if chosen else None
