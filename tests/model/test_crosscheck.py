@@ -157,7 +157,7 @@ def hyperbolic_normal():
     """A normal distribution whose log density, unlike any of the model's, uses sinh."""
 
     def logp(value):
-        return pm.logp(pm.Normal.dist(1, 1.5), identity(value))
+        return pm.logp(pm.Normal.dist(1, 1.5), pt.arcsinh(pt.sinh(value)))
 
     return pm.CustomDist.dist(logp=logp, random=lambda rng, size: rng.normal(1, 1.5, size))
 

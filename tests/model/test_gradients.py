@@ -121,7 +121,7 @@ OPAQUE = {
 
 @pytest.mark.parametrize("name", OPAQUE)
 def test_code_without_a_gradient_gives_none_and_no_split(name, caplog):
-    target = target_of(lambda: pm.Normal("y", OPAQUE[name](pm.Normal("x", shape=61)), observed=1))
+    target = target_of(lambda: pm.Normal("y", OPAQUE[name](pm.Normal("x", shape=61))))
     assert target.value_and_gradient(np.zeros((1, 61))) is None
     assert splits(target, 40) == []
     assert FALLBACK not in caplog.text
