@@ -100,20 +100,22 @@ def _degree_of_scan(op: Any, given: list[int]) -> int:
 def splits(target: Target, most_shared: int) -> list["GraphSplit"]:
     """Return a split with few coordinates in φ, then one with as many as make the rest Gaussian.
 
-    The log density has a gradient in the θ of each.
+    The log density has a gradient in the θ of each. Unless θ is Gaussian, it has one in φ too,
+    as annealed paths use the whole gradient.
     """
     seen, found = [], []
     for limits in (LEAN_SIZES, (most_shared, most_shared)):
         latent = _choose_latent(target, *limits)
         is_latent = target.space.spread([v in latent for v in target.variables])
         is_new = latent and latent not in seen and np.count_nonzero(~is_latent) <= most_shared
-        if is_new and _has_gradient(target, latent):
+        if is_new and _is_differentiable_in(target, latent):
             found.append(GraphSplit(target, np.flatnonzero(~is_latent)))
         seen.append(latent)
+    found = [split for split in found if split.is_gaussian or target.has_gradient]
     return found[:1] + [split for split in found[1:] if split.is_gaussian]
 
 
-def _has_gradient(target: Target, variables: list[Variable]) -> bool:
+def _is_differentiable_in(target: Target, variables: list[Variable]) -> bool:
     try:
         _plain_gradient(list(target.terms.values()), [target.symbols[v] for v in variables])
     except Exception:  # Ops have many ways to tell PyTensor that they have no gradient.

@@ -330,6 +330,11 @@ class Target(ModelTerms):
     def _gradient(self) -> Gradient | None:
         return gradient_of(self)
 
+    @property
+    def has_gradient(self) -> bool:
+        """Whether there is a gradient in every real variable. Asking builds it."""
+        return self._gradient is not None
+
     def value_and_gradient(self, x: Array) -> tuple[Array, Array] | None:
         """Return the log density and the gradient at each row, or None if there is no gradient.
 

@@ -103,10 +103,12 @@ def test_calls_never_pass_the_budget(make, budget):
 def test_pymcs_own_function_is_held_to_the_budget_too(monkeypatch):
     monkeypatch.setattr(program, "with_batch_ops", None)
     counted = Counted()
-    with pm.Model(), pytest.raises(BudgetError):
-        gaussian_field(counted)
-        drive(max_evaluations=600)
-    assert 0 < counted.calls <= 601
+    target = target_of(gaussian_field, counted)
+    target.budget, x = 7, np.ones((4, 71)) * [[1], [-1], [2], [2]]
+    with pytest.raises(BudgetError):
+        for evaluate in (target.log_density, Pieces(target), target.in_pymc.log_density):
+            evaluate(x)
+    assert counted.calls - 1 <= target.evaluations <= 7
     assert not counted.forbidden
 
 

@@ -12,8 +12,9 @@ import pymc_rdim
 from pymc_rdim.backend import gradient as backend_gradient
 from pymc_rdim.backend import program
 from pymc_rdim.backend.arrays import operations
-from pymc_rdim.model.structure import Pieces, splits
+from pymc_rdim.model.structure import GraphSplit, Pieces, splits
 from pymc_rdim.model.target import Target
+from tests.support import assert_evidence, drive
 
 FALLBACK = "PyMC's own function is used"
 
@@ -104,7 +105,7 @@ def test_a_users_gradient_is_used_and_counted_where_the_prior_allows():
         x, k = pm.Exponential("x", 1, default_transform=None), pm.Bernoulli("k", 0.5)
         pm.Potential("p", -(Doubled()(x) ** 2) * (1 + k))
     target = Target(model, model.value_vars)
-    target.value_and_gradient(np.empty((0, 2)))
+    assert target.has_gradient
     before = target.evaluations
     logp, gradient = target.value_and_gradient(np.array([[2.0, 1], [-1, 0], [np.nan, 0], [1, 5]]))
     np.testing.assert_allclose(logp, [np.log(0.5) - 34, -np.inf, -np.inf, -np.inf])
@@ -140,6 +141,10 @@ def field():
     pm.Poisson("y", exposure * pt.exp(level + walk), observed=pm.Data("n", np.arange(40) % 3))
 
 
+def test_a_field_that_needs_paths_is_not_offered_without_the_whole_gradient():
+    assert splits(target_of(field), 40) == []
+
+
 @pytest.mark.filterwarnings("ignore:Numba will use object mode")
 @pytest.mark.parametrize("fallback", ["none", "of the target", "of these programs"])
 def test_splits_and_pieces_agree_with_the_density(fallback, monkeypatch):
@@ -152,6 +157,13 @@ def test_splits_and_pieces_agree_with_the_density(fallback, monkeypatch):
     elif fallback == "of these programs":
         monkeypatch.setattr(program, "with_batch_ops", None)
     np.testing.assert_allclose(Pieces(target)(x).sum(axis=1), logp, rtol=1e-6)
-    (split,) = splits(target, 40)
+    split = GraphSplit(target, np.array([0]))
     slopes = split.slopes(x[:, :1], x[:, 1:], lambda u: split.scores(x[:, :1], u))
     np.testing.assert_allclose(slopes[:, 6], slope, rtol=1e-5)
+
+
+def test_a_black_box_of_many_coordinates_is_sampled():
+    with pm.Model():
+        x = pm.Normal("x", 0, 2, shape=61)
+        pm.Potential("y", pymc_rdim.black_box(lambda x: -((x - 1) ** 2).sum(), x))
+        assert_evidence(drive(draws=200), -61 * (np.log(3) + 1 / 9))
