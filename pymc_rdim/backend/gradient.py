@@ -25,11 +25,19 @@ from pymc_rdim.backend.rearranging.sums import added, quick_softplus, rearranged
 from pymc_rdim.compat import SLogDet
 
 
+class NoGradient(Exception):
+    """PyTensor cannot differentiate some Op on the way to the inputs."""
+
+
 def derivatives(logp: Variable, inputs: Sequence[Variable]) -> list[Variable]:
     """Return PyTensor's gradient for each floating-point input, and zeros for the others."""
     floats = [v for v in inputs if is_float(v)]
     logp = _with_determinant_gradients(logp)
-    found = dict(zip(floats, pt.grad(logp, floats, disconnected_inputs="ignore"), strict=True))
+    try:
+        gradients = pt.grad(logp, floats, disconnected_inputs="ignore")
+    except Exception as error:  # Ops have many ways to say that they have none.
+        raise NoGradient(error) from error
+    found = dict(zip(floats, gradients, strict=True))
     return [found[v] if v in found else pt.zeros(v.type.shape) for v in inputs]
 
 

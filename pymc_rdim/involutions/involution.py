@@ -24,7 +24,7 @@ from pymc_rdim.search.modes import scatter
 
 PROBES = 200  # States at which the user's claims are checked.
 AT_START = 8  # Candidates at the initial point itself, each with another z.
-DECADES = -2, 0  # Of the prior's scale, over which the probes near the start are spread.
+SPREADS = 0.01, 1  # The range, in the prior's scale, of the probes near the start.
 ROUNDINGS = 100  # A comparison allows for this many rounding errors.
 
 
@@ -208,7 +208,7 @@ class Involution:
         """Return the start and other states that the prior allows; the likelihood is not called."""
         target, rng = self._target, np.random.default_rng(0)
         problem = as_problem(target)
-        spread = problem.reference.scale * np.power(10, rng.uniform(*DECADES, (PROBES, 1)))
+        spread = problem.reference.scale * np.exp(rng.uniform(*np.log(SPREADS), (PROBES, 1)))
         near = problem.starts + spread * rng.standard_normal((PROBES, problem.size))
         x = np.concatenate(
             [problem.starts.repeat(AT_START, axis=0), near, scatter(problem, rng, PROBES)]

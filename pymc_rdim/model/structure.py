@@ -14,7 +14,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
 
-from pymc_rdim.backend.gradient import derivatives, with_gradient
+from pymc_rdim.backend.gradient import NoGradient, derivatives, with_gradient
 from pymc_rdim.backend.graph import (
     Simplifier,
     calls_user_code,
@@ -118,7 +118,7 @@ def splits(target: Target, most_shared: int) -> list["GraphSplit"]:
 def _is_differentiable_in(target: Target, variables: list[Variable]) -> bool:
     try:
         _plain_gradient(list(target.terms.values()), [target.symbols[v] for v in variables])
-    except Exception:  # Ops have many ways to tell PyTensor that they have no gradient.
+    except NoGradient:
         return False
     return True
 
@@ -290,9 +290,9 @@ class GraphSplit:
 
         try:
             return WithFallback(self._target, "gradient", batched, plain, extra)
-        except Exception as error:  # `splits` offers no such split, but a stored one may be.
+        except NoGradient as error:  # `splits` offers no such split, but a stored one may be.
             raise ModelError(
-                f"The envelope needs a gradient that this model lacks ({error!r}). Fit it again."
+                f"The envelope needs a gradient that this model lacks ({error}). Fit it again."
             ) from error
 
     @cached_property

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.ops import wrap_py
 
 import pymc_rdim
 from pymc_rdim import BudgetError, black_box
@@ -47,7 +47,7 @@ def gaussian_field(counted):
 
 
 def field_of_counts(counted):
-    dispersion = pytensor.wrap_py([pt.dscalar], [pt.dscalar])(counted(lambda r: np.array(5 + r)))
+    dispersion = wrap_py([pt.dscalar], [pt.dscalar])(counted(lambda r: np.array(5 + r)))
     pm.NegativeBinomial("y", pt.exp(walk()), dispersion(rate()), observed=np.rint(2 + Y))
 
 

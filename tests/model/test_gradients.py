@@ -2,9 +2,9 @@
 
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
 import pytest
+from pytensor.compile.ops import wrap_py
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
 
@@ -115,7 +115,7 @@ def test_a_users_gradient_is_used_and_counted_where_the_prior_allows():
 
 OPAQUE = {
     "black box": lambda x: pymc_rdim.black_box(np.cos, x),
-    "wrap_py": lambda x: pytensor.wrap_py([pt.dvector], [pt.dvector])(lambda x: np.cos(x))(x),
+    "wrap_py": lambda x: wrap_py([pt.dvector], [pt.dvector])(lambda x: np.cos(x))(x),
     "Op": lambda x: WithoutGradient()(x**2),
 }
 

@@ -22,6 +22,7 @@ from pymc_rdim.numerics import Array
 Operation = Callable[..., Sequence[Any]]
 SHORT = 12  # NumPy spends longer starting an inner loop of fewer elements than running it.
 LONG = 4 * SHORT  # An axis that repays being made the inner one.
+_RECIPROCALS = -2, -3  # Of precisions and their gradients. NumPy is fast for ±1, 2 and ½ alone.
 MAX_OPERANDS = 32  # Of a NumPy ufunc, and so of PyTensor's own elementwise `perform`.
 
 
@@ -39,8 +40,7 @@ def _log1mexp(x: Array) -> Array:
 
 
 def _power(exponent: Any, x: Array, _: Array) -> Array:
-    # Precisions and their gradients use these. NumPy has fast paths for ±1, 2 and ½ alone.
-    if exponent in (-2, -3) and x.dtype.kind == "f":
+    if exponent in _RECIPROCALS and x.dtype.kind == "f":
         return 1 / (x * x if exponent == -2 else x * x * x)
     return x if exponent == 1 else x**exponent
 

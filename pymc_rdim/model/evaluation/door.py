@@ -1,8 +1,9 @@
 """The way to the user's code: the prior first, then the budget.
 
 `Target.program` puts every graph that calls such code behind a `Door`, so whatever is computed
-from the model, and for whatever purpose, its calls are counted. One evaluation pays for the calls
-that the model makes at one point.
+from the model, and for whatever purpose, its calls are counted. The log density needs none, as its
+own stages are the prior and then `Target.spend`. One evaluation pays for the calls that the model
+makes at one point.
 """
 
 from collections.abc import Sequence

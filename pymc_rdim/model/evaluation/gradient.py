@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from pytensor.graph.basic import Variable
 
-from pymc_rdim.backend.gradient import derivatives, with_gradient
+from pymc_rdim.backend.gradient import NoGradient, derivatives, with_gradient
 from pymc_rdim.backend.rearranging.sums import added
 from pymc_rdim.errors import LikelihoodError
 from pymc_rdim.model.evaluation.failures import Errors, GraphFailed
@@ -86,6 +86,6 @@ def gradient_of(target: "Target") -> Gradient | None:
         return None
     try:
         gradient = Gradient(target)
-    except Exception:  # Ops have many ways to tell PyTensor that they have no gradient.
+    except NoGradient:
         return None
     return gradient if gradient.can_run() else None
