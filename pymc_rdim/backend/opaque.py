@@ -10,14 +10,15 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.tensor.blockwise import Blockwise
 
-from pymc_rdim.backend.blockwise import core_node
-from pymc_rdim.backend.operations import performer
+from pymc_rdim.backend.arrays.blockwise import core_node
+from pymc_rdim.backend.arrays.operations import performer
 from pymc_rdim.calls.evaluator import Evaluator
 from pymc_rdim.calls.tasks import CallFailed, Row
 from pymc_rdim.errors import ModelError
 from pymc_rdim.numerics import Array
 
 LEAST_KEY = 2**61  # A smaller seed is from one of PyMC's own graphs, which hold no run's key.
+ROUNDING = 1e-14  # Back ends compute the same arguments to this relative accuracy.
 
 
 class BlackBox(Op):
@@ -47,7 +48,7 @@ class BlackBox(Op):
         is_seeded = self.noisy and inputs[-1] >= LEAST_KEY
         for arguments, result in [] if is_seeded else self._offered.get(_rounded(own), []):
             pairs = zip(own, arguments, strict=True)
-            if all(np.shape(a) == b.shape and np.allclose(a, b, 1e-14, 0) for a, b in pairs):
+            if all(np.shape(a) == b.shape and np.allclose(a, b, ROUNDING, 0) for a, b in pairs):
                 outputs[0][0] = result.copy()
                 return
         outputs[0][0] = self.evaluate([inputs])[0]

@@ -22,11 +22,14 @@ from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
 from pymc_rdim.search.modes import scatter
 
-PROBES = 200
+PROBES = 200  # States at which the user's claims are checked.
+AT_START = 8  # Candidates at the initial point itself, each with another z.
+SPREADS = 0.01, 1  # The range, in the prior's scale, of the probes near the start.
+ROUNDINGS = 100  # A comparison allows for this many rounding errors.
 
 
 @dataclass(frozen=True)
-class Move:
+class MoveGraph:
     """A proposal, in terms of a target's symbols and those of z.
 
     Attributes
@@ -46,7 +49,7 @@ class Move:
     reverses: Variable
 
 
-def walk_move(target: Target) -> Move:
+def walk_move(target: Target) -> MoveGraph:
     """Return the random walk, for a z that is symmetric and already scaled."""
     state = [target.symbols[variable] for variable in target.variables]
     z = [pt.tensor(dtype="float64", shape=x.type.shape) for x in state]
@@ -59,13 +62,13 @@ def walk_move(target: Target) -> Move:
     ]
     space = Space(target.space.names, target.space.shapes, ("float64",) * len(z))
     new_state = [new.astype(x.dtype) for x, new in zip(state, new_state, strict=True)]
-    return Move(
+    return MoveGraph(
         z, space, new_state, pt.constant(0.0, dtype="float64"), pt.all([np.array(True), *narrow])
     )
 
 
 class Involution:
-    """Builds and checks the `Move` for a function of the user's."""
+    """Builds and checks the `MoveGraph` for a function of the user's."""
 
     def __init__(
         self, target: Target, involution: Callable[..., Any], auxiliary: Auxiliary, log_jac_det: Any
@@ -94,7 +97,7 @@ class Involution:
         self._derived = self._derive()
         (log_q,) = self._prepared([auxiliary.log_density])
         jacobian = self._derived if self._given is None else self._given
-        self.move = Move(
+        self.move = MoveGraph(
             auxiliary.symbols,
             auxiliary.space,
             self._new[: len(target.variables)],
@@ -205,9 +208,11 @@ class Involution:
         """Return the start and other states that the prior allows; the likelihood is not called."""
         target, rng = self._target, np.random.default_rng(0)
         problem = as_problem(target)
-        spread = problem.reference.scale * 10 ** rng.uniform(-2, 0, (PROBES, 1))
+        spread = problem.reference.scale * np.exp(rng.uniform(*np.log(SPREADS), (PROBES, 1)))
         near = problem.starts + spread * rng.standard_normal((PROBES, problem.size))
-        x = np.concatenate([problem.starts.repeat(8, axis=0), near, scatter(problem, rng, PROBES)])
+        x = np.concatenate(
+            [problem.starts.repeat(AT_START, axis=0), near, scatter(problem, rng, PROBES)]
+        )
         allowed = target.prior_allows(x)
         allowed[0] = True
         return x[allowed][rng.permutation(allowed.sum())[:PROBES]]
@@ -241,7 +246,7 @@ class Involution:
                 "the z that undoes the move, such as -z."
             )
         if len(logs) == 2:
-            tolerance = 100 * np.sqrt(spaces[0].resolution) * (1 + np.abs(logs[0]))
+            tolerance = ROUNDINGS * np.sqrt(spaces[0].resolution) * (1 + np.abs(logs[0]))
             wrong = reverses & np.isfinite(logs[0]) & ~(np.abs(logs[1] - logs[0]) <= tolerance)
             if wrong.any():
                 raise ModelError(
@@ -260,5 +265,5 @@ def _close(old: Variable, new: Variable, back: Variable) -> Variable:
     if not old.dtype.startswith("float"):
         return pt.eq(old, back).all()
     eps = float(np.finfo(old.dtype).eps)
-    tolerance = np.sqrt(eps) * (abs(old) + abs(new)) + 100 * eps
+    tolerance = np.sqrt(eps) * (abs(old) + abs(new)) + ROUNDINGS * eps
     return (abs(back - old) <= tolerance).all()

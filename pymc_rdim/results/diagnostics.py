@@ -155,6 +155,8 @@ def diagnose(idata: Any) -> Diagnosis:
         notes |= _rejection_notes(stats, posterior)
     for stats in moves:
         found |= rules.involutive_problems(stats)
+    for stats in statistics.read(idata, statistics.CROSSCHECK_FAILED):
+        found |= rules.crosscheck_problems(stats)
     # Draws that should be nearly independent are at fault if slow; a walk's only need time.
     is_independent = any(map(rules.is_whole, steps))
     least_ess = rules.MIN_ESS if is_independent else rules.MIN_ESS_FOR_MEANS

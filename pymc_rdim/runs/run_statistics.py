@@ -65,6 +65,7 @@ def run_statistics(fitted: Fitted, mass: PriorMass, options: FitOptions) -> dict
         "rdim_log_prior_mass": mass.log_mass,
         "rdim_constants_mcse": float(np.hypot(mass.mcse, report.normaliser_mcse)),
         "rdim_whole_model": target.is_whole,
+        statistics.CROSSCHECK_FAILED: target.crosscheck.has_failed,
     }
 
 

@@ -41,6 +41,7 @@ def prior_draws(target: Target) -> Array | None:
     # A handwritten prior need not have a way to draw, and a truncated one may give up.
     for chosen in (drawn, [rv for rv in drawn if not is_handwritten(rv)]):
         draw = initial_point_function(target.model, dict.fromkeys(chosen, "prior"))
+        target.spend_on_priors(count)
         with suppress(NotImplementedError, TruncationError):
             x = np.full((count, target.space.size), np.nan)
             for seed in range(count):
