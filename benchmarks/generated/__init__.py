@@ -1,0 +1,1 @@
+"""Problems without end: a seed gives a model whose posterior and evidence are known exactly."""
