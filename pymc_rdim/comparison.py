@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 
-from pymc_rdim.exact.paths import weigh
 from pymc_rdim.results import statistics
 from pymc_rdim.results.data import refuse_other_data
 from pymc_rdim.results.evidence import Evidence, evidence_of, ranking
@@ -128,7 +127,7 @@ def _outlier_share(idata: Any, run: Any) -> float:
     x, rng = envelope.space.wrapped(x, envelope.angle_centre), np.random.default_rng(0)
     fitted.target.budget = np.inf
     with numerics(fitted.target):
-        log_h = weigh(fitted.problem, envelope.density, envelope.path, x, rng)
-        log_weights = fitted.problem.log_density(x) - log_h - envelope.log_c
+        log_h = envelope.inner_loop(fitted.posterior).proposal.weigh(rng, x)
+        log_weights = fitted.posterior.log_density(x) - log_h - envelope.log_c
     heaviest = max(float(run.sample_stats["rdim_log_weight"].max()), 0)
     return float(np.mean(log_weights > heaviest + np.log(OUTLIER_WEIGHT)))

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager
 from functools import cache
+from math import lgamma, log, pi
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,12 @@ def log_sum_exp(values: Array, axis: int | None = None) -> Any:
     peak = np.where(np.isfinite(peak), peak, 0.0)
     with np.errstate(divide="ignore"):
         return np.log(np.exp(values - peak).sum(axis=axis)) + peak.squeeze(axis=axis)
+
+
+def log_student(squared_radius: Array, df: float, size: int) -> Array:
+    """Return the standard Student-t log density at a squared distance from the centre."""
+    constant = lgamma((df + size) / 2) - lgamma(df / 2) - size / 2 * log(df * pi)
+    return constant - (df + size) / 2 * np.log(1 + squared_radius / df)
 
 
 def normalise(log_weights: Array) -> Array:

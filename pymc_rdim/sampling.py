@@ -21,7 +21,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeRemainingColumn
 from pymc_rdim.calls.checkpoint import Checkpoint
 from pymc_rdim.calls.workers import WorkersFailed
 from pymc_rdim.errors import BudgetError
-from pymc_rdim.exact.chain import Draws, burn_in
+from pymc_rdim.exact.chain import Draws
 from pymc_rdim.model.recorded import Recorded
 from pymc_rdim.model.variables import value_variables
 from pymc_rdim.results.diagnostics import diagnose
@@ -218,18 +218,18 @@ class _Run:
         self._length += len(batches[0]["lp"])
 
     def _new(self, missing: int, advance: Callable[[int], None]) -> list[Draws]:
-        problem, target = self._fitted.problem, self._fitted.target
+        posterior, target = self._fitted.posterior, self._fitted.target
         trials = self._fitted.envelope.report.trials_per_draw
         most = (
             WORKERS_ROUND
             if target.evaluator.workers
-            else problem.affordable(
-                ROUND_SECONDS / trials, LEAST_ROUND, ROUND_NUMBERS / problem.size
+            else posterior.affordable(
+                ROUND_SECONDS / trials, LEAST_ROUND, ROUND_NUMBERS / posterior.size
             )
         )
         affordable = (target.budget - target.evaluations) / (2 * trials * self._count)
         # Burn-in goes with the first batch, as workers would idle through one of its own.
-        burn = 0 if self._length else burn_in(self._fitted.envelope)
+        burn = 0 if self._length else self._fitted.envelope.burn_in
         count = int(max(1, min(missing, most, affordable - burn)))
         later = int(max(0, min(missing, affordable - burn) - count))
         return self._chains.run(burn, count, later, advance)

@@ -1,30 +1,20 @@
-"""What an envelope's density must do, and the mixture that combines several."""
+"""A weighted sum of densities."""
 
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pymc_rdim.exact.proposals import Density
+from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.numerics import Array, Rng, log_sum_exp
+from pymc_rdim.storage import stored
 
 
-class Density(Protocol):
-    """A normalised density on flat vectors that can be sampled exactly."""
-
-    @property
-    def cost(self) -> float:
-        """A rough count of seconds to evaluate one point."""
-
-    def sample(self, rng: Rng, size: int) -> Array:
-        """Return independent draws, one in each row."""
-
-    def log_density(self, x: Array) -> Array:
-        """Return the log density of each row."""
-
-
+@stored("Mixture")
 @dataclass(frozen=True, eq=False)
-class Mixture:
+class Mixture(Density):
     """A weighted sum of densities."""
 
     components: tuple[Density, ...]
@@ -50,6 +40,21 @@ class Mixture:
     def cost(self) -> float:
         """A rough count of seconds to evaluate one point."""
         return sum(component.cost for component in self.components)
+
+    @property
+    def reads_model(self) -> bool:
+        """Whether any component changes with the model's other variables."""
+        return any(component.reads_model for component in self.components)
+
+    def bound(self, posterior: Posterior) -> "Mixture":
+        """Return it with any part of the model that a component reads."""
+        if not self.reads_model:
+            return self
+        return replace(self, components=tuple(part.bound(posterior) for part in self.components))
+
+    def __str__(self) -> str:
+        counts = Counter(map(str, self.components))
+        return " + ".join(f"{count} {kind}" for kind, count in counts.items())
 
     def sample(self, rng: Rng, size: int) -> Array:
         """Return independent draws, one in each row."""

@@ -1,92 +1,160 @@
-"""The rejection-driven chain under a frozen envelope."""
+"""The rejection-driven chain under a frozen envelope, alone or cycled with a local move.
+
+The first is section 2.3.4 of Tierney (1994), and the second the hybrid kernel of section 2.4. A state
+keeps the W that it arrived with. If a move takes it elsewhere, W is drawn again.
+"""
 
 import numpy as np
 
 from pymc_rdim.exact.kernels import rejection
-from pymc_rdim.exact.moves import Walkers
-from pymc_rdim.exact.paths import weigh
-from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.exact.trials import Candidates, Trials
-from pymc_rdim.fit.envelope import Envelope
-from pymc_rdim.fit.forecast import UNREACHED
+from pymc_rdim.exact.moves import Move, Walkers
+from pymc_rdim.exact.trials import InnerLoop, Kept, Trials
 from pymc_rdim.numerics import Array, Rng
 
 Draws = dict[str, Array]
 
-
-def burn_in(envelope: Envelope) -> int:
-    """Return how many transitions it takes to forget a start drawn by the inner loop."""
-    excess = 0 if envelope.is_hybrid else envelope.report.autocorrelation_time - 1
-    return int(min(np.ceil(12 * excess) + 2, 200))
-
-
-def dequantised(problem: Problem, envelope: Envelope, x: Array, rng: Rng) -> Array:
-    """Return a point as a state. Given an integer, its place within its cell is uniform."""
-    x, is_integer = problem.space.wrapped(x, envelope.angle_centre), problem.space.is_integer
-    return x + is_integer * rng.uniform(-0.5, 0.5, len(x)) if is_integer.any() else x
+# A batch costs little more than a point, so a hybrid chain is several walkers. They are recorded
+# one after another, in blocks of about a default run's length.
+WALKERS, COSTLY_WALKERS, BLOCK_DRAWS = 16, 4, 1008
+CROWD = 3  # Trials keep walkers nearly independent, so this many times more can share a block.
+SETTLING_TIMES = 1.5  # Autocorrelation times that walkers run for before they are recorded.
+STICKY_START = np.log(10.0)  # A start whose W exceeds c by this much would hold the chain.
 
 
-def statistics(
-    states: Walkers,
-    log_weight: Array,
-    candidates: Candidates,
-    accepted: Array,
-    log_probability: Array,
-    path_length: int,
-) -> Draws:
-    """Return what is recorded of some transitions."""
-    return {
-        "x": states.x,
-        "lp": states.logp,
-        "rdim_log_weight": log_weight,
-        "rdim_dominated": log_weight <= 0,
-        "rdim_accepted": accepted,
-        "rdim_acceptance_probability": np.exp(log_probability),
-        "rdim_candidate_log_weight": candidates.log_weight,
-        "rdim_n_trials": candidates.n_trials,
-        "rdim_n_nan": candidates.n_nan,
-        "rdim_log_ratio_sum": candidates.log_ratio_sum,
-        "rdim_path_length": np.full(len(accepted), path_length),
-        "rdim_walk_acceptance": np.full(len(accepted), np.nan),
-        "rdim_walker": np.zeros(len(accepted), int),
-        "rdim_diverging": np.zeros(len(accepted), bool),
-    }
+class Chain:
+    """One chain. Until `restart` places it, it starts from rough draws of π.
 
+    Parameters
+    ----------
+    autocorrelation_time : float
+        Expected of the chain with its move.
+    least_batch : int
+        The fewest trials to evaluate together.
+    """
 
-class IndependenceChain:
-    """One chain. Until `restart` places it, its first candidate is accepted outright."""
-
-    def __init__(self, problem: Problem, envelope: Envelope, rng: Rng, least_batch: int) -> None:
-        self._problem, self._envelope = problem, envelope
+    def __init__(
+        self,
+        loop: InnerLoop,
+        move: Move | None,
+        autocorrelation_time: float,
+        rng: Rng,
+        least_batch: int,
+    ) -> None:
+        self._loop, self._move, self._time = loop, move, autocorrelation_time
         trial_rng, self._rng = rng.spawn(2)
-        self._trials = Trials(problem, envelope, trial_rng, least_batch)
-        self._state = Walkers(np.full((1, problem.size), np.nan), np.full(1, -np.inf))
-        self._log_weight = -np.inf
+        self._trials = Trials(loop, trial_rng, least_batch)
+        self._walkers: Walkers | None = None
+        self._log_ratio = -np.inf
+        self._ready: list[Draws] = []
 
     def restart(self, x: Array) -> None:
-        """Put the chain at a point."""
-        problem, envelope = self._problem, self._envelope
-        x = dequantised(problem, envelope, x, self._rng)[None]
-        self._state, self._log_weight = Walkers(x, problem.log_density(x)), -np.inf
-        if self._state.logp[0] > -np.inf:
-            (log_h,) = weigh(problem, envelope.density, envelope.path, x, self._rng)
-            self._log_weight = float(np.fmin(self._state.logp[0] - log_h - envelope.log_c, np.inf))
+        """Put the chain at a point, as a single walker."""
+        posterior = self._loop.posterior
+        x = posterior.space.dequantised(posterior.wrapped(x), self._rng)
+        self._walkers, self._ready = Walkers.at(posterior, x[None]), []
+        if self._move is None:
+            (self._log_ratio,) = self._weigh(self._walkers)
 
     def forget_start(self, unless_dominated: bool) -> None:
-        """Accept the next candidate outright, as a start far in a tail would hold the chain."""
-        if not unless_dominated or self._log_weight > np.log(UNREACHED):
-            self._log_weight = -np.inf
+        """Go back to rough draws of π, as a start far in a tail would hold the chain."""
+        is_sticky = self._log_ratio > self._loop.log_c + STICKY_START
+        if self._move is not None or is_sticky or not unless_dominated:
+            self._walkers, self._log_ratio, self._ready = None, -np.inf, []
 
     def run(self, count: int, later: int = 0) -> Draws:
         """Make this many transitions, with ``later`` to follow; return ``x`` and the statistics."""
-        new = self._trials.take(count, later)
-        log_weights = np.r_[self._log_weight, new.log_weight]
-        states = rejection.transitions(log_weights, new.log_uniform)
-        before, after = states[:-1], states[1:]
-        held = Walkers(np.vstack([self._state.x, new.x]), np.r_[self._state.logp, new.logp])
-        self._state, self._log_weight = held.take(after[-1:]), log_weights[after[-1]]
-        log_probability = rejection.log_acceptance(log_weights[before], new.log_weight)
-        accepted, length = after != before, self._envelope.path.steps
-        return statistics(
-            held.take(after), log_weights[after], new, accepted, log_probability, length
+        if self._move is None:
+            return self._by_trials(count, later)
+        while (missing := count - sum(len(block["x"]) for block in self._ready)) > 0:
+            self._ready.append(self._block(self._move, missing))
+        joined = {n: np.concatenate([block[n] for block in self._ready]) for n in self._ready[0]}
+        self._ready = [{name: values[count:] for name, values in joined.items()}]
+        return {name: values[:count] for name, values in joined.items()}
+
+    def cycle(self, move: Move, walkers: Walkers) -> tuple[Walkers, Draws]:
+        """Make the local moves, and then offer each walker a trial."""
+        outcomes, log_c = [], self._loop.log_c
+        for _ in range(move.sweeps):
+            walkers, outcome = move.sweep(self._loop.posterior, walkers, self._rng)
+            outcomes.append(outcome)
+        current, kept = self._weigh(walkers), self._trials.take(len(walkers.x))
+        accepted, log_probability = rejection.transition(
+            current, kept.log_ratio, log_c, kept.log_uniform
         )
+        walkers = Walkers(
+            np.where(accepted[:, None], kept.x, walkers.x),
+            np.where(accepted, kept.logp, walkers.logp),
+        )
+        log_ratios = np.where(accepted, kept.log_ratio, current)
+        return walkers, self._recorded(walkers, log_ratios, kept, accepted, log_probability) | {
+            "rdim_walker": np.arange(len(accepted)),
+            "rdim_walk_acceptance": np.mean([outcome.acceptance for outcome in outcomes], axis=0),
+            "rdim_diverging": np.any([outcome.diverged for outcome in outcomes], axis=0),
+        }
+
+    def _weigh(self, walkers: Walkers) -> Array:
+        """Return log W, which is +inf where h cannot reach a state, and −inf where π is zero."""
+        is_possible = walkers.logp > -np.inf
+        if not is_possible.any():
+            return walkers.logp
+        log_h = self._loop.proposal.weigh(self._rng, walkers.x)
+        return np.where(is_possible, np.fmin(walkers.logp - log_h, np.inf), -np.inf)
+
+    def _by_trials(self, count: int, later: int) -> Draws:
+        """Run a chain with no move. With no state yet, its first trial is accepted outright."""
+        kept, log_c = self._trials.take(count, later), self._loop.log_c
+        start = self._walkers or Walkers(kept.x[:1], kept.logp[:1])
+        held = Walkers(np.vstack([start.x, kept.x]), np.r_[start.logp, kept.logp])
+        log_ratios = np.r_[self._log_ratio, kept.log_ratio]
+        states = rejection.transitions(log_ratios, log_c, kept.log_uniform)
+        before, after = states[:-1], states[1:]
+        self._walkers, self._log_ratio = held.take(after[-1:]), log_ratios[after[-1]]
+        log_probability = rejection.log_acceptance(log_ratios[before], kept.log_ratio, log_c)
+        accepted = after != before
+        return self._recorded(held.take(after), log_ratios[after], kept, accepted, log_probability)
+
+    def _block(self, move: Move, missing: int) -> Draws:
+        """Run the walkers side by side; return their draws one walker after another."""
+        walkers, rounds = self._walkers or self._settled(move), []
+        for _ in range(BLOCK_DRAWS // len(walkers.x) if len(walkers.x) > 1 else missing):
+            has_left = np.zeros(len(walkers.x), bool)
+            for _ in range(move.cycles):
+                walkers, draws = self.cycle(move, walkers)
+                has_left |= draws["rdim_accepted"]
+            rounds.append(draws | {"rdim_accepted": has_left})
+        self._walkers = walkers
+        return {n: np.concatenate(np.stack([r[n] for r in rounds], axis=1)) for n in rounds[0]}
+
+    def _settled(self, move: Move) -> Walkers:
+        """Start walkers from the move's own points or from trials, and run until they forget it."""
+        posterior = self._loop.posterior
+        count = COSTLY_WALKERS if posterior.runs_user_code else WALKERS
+        if (starts := move.starts(self._rng, count)) is not None:
+            walkers = Walkers.at(posterior, starts)
+        else:
+            kept = self._trials.take(CROWD * count)
+            walkers = Walkers(kept.x, kept.logp)
+        for _ in range(int(2 + SETTLING_TIMES * self._time) * move.cycles):
+            walkers, _ = self.cycle(move, walkers)
+        return walkers
+
+    def _recorded(
+        self, states: Walkers, log_ratios: Array, kept: Kept, accepted: Array, log_chance: Array
+    ) -> Draws:
+        count = len(accepted)
+        return {
+            "x": states.x,
+            "lp": states.logp,
+            "rdim_log_weight": log_ratios - self._loop.log_c,
+            "rdim_dominated": log_ratios <= self._loop.log_c,
+            "rdim_accepted": accepted,
+            "rdim_acceptance_probability": np.exp(log_chance),
+            "rdim_candidate_log_weight": kept.log_ratio - self._loop.log_c,
+            "rdim_n_trials": kept.n_trials,
+            "rdim_n_nan": kept.n_nan,
+            "rdim_log_ratio_sum": kept.log_ratio_sum,
+            "rdim_path_length": np.full(count, self._loop.proposal.steps),
+            "rdim_walk_acceptance": np.full(count, np.nan),
+            "rdim_walker": np.zeros(count, int),
+            "rdim_diverging": np.zeros(count, bool),
+        }

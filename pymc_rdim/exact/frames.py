@@ -6,6 +6,9 @@ from typing import Protocol
 import numpy as np
 
 from pymc_rdim.numerics import Array
+from pymc_rdim.storage import stored
+
+SHORTEST_AXIS = 1e-14  # A singular covariance still needs an inverse.
 
 
 class Frame(Protocol):
@@ -34,6 +37,7 @@ def log_standard_normal(z: Array) -> Array:
     return -0.5 * (np.einsum("ij,ij->i", z, z) + z.shape[1] * np.log(2 * np.pi))
 
 
+@stored("Ellipsoid")
 @dataclass(frozen=True, eq=False)
 class Ellipsoid:
     """A frame that stretches orthonormal ``axes`` by ``lengths``, then coordinates by ``scale``."""
@@ -48,7 +52,7 @@ class Ellipsoid:
         """Build one from any square root of a covariance."""
         scale = np.linalg.norm(root, axis=1)
         axes, lengths, _ = np.linalg.svd(root / scale[:, None])
-        return cls(mean, scale, axes, np.maximum(lengths, 1e-14))
+        return cls(mean, scale, axes, np.maximum(lengths, SHORTEST_AXIS))
 
     @classmethod
     def upright(cls, mean: Array, scale: Array) -> "Ellipsoid":

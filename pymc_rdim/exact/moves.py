@@ -1,21 +1,31 @@
-"""The one local move, on batches of walkers. It explores, confirms, and joins a poor chain."""
+"""Local moves on batches of walkers. They search, audit, and join a chain whose envelope is poor.
 
-from dataclasses import replace
+Every step goes through `metropolis`, which accepts y from x with probability
+min(1, π(y) / π(x) · exp(correction)); the correction is that of an involution (`kernels/`).
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pymc_rdim.densities.student.density import StudentT, log_student
 from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.kernels import hamiltonian, involutive
-from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.exact.settings import LocalMove
-from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.exact.proposals import Density
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.numerics import Array, Rng, log_student
+from pymc_rdim.storage import stored
 
 DIVERGENT = 1000.0  # Nats of energy error, as in NUTS.
+WANTED_STRIDE_ACCEPTANCE = 0.25  # Near a random walk's best (Roberts, Gelman and Gilks, 1997).
+# Steps vary in length, over these ranges of their log, as a posterior's scale varies in place.
+LOG_STRIDES, LOG_SHIFTS, LOG_SHORTEST_LEAPFROG = (-1.5, 1), (-3, 1), -1.5
+BEST_STRIDE = 1.7  # A random walk's 2.38, over √2 for a difference of two.
+PARTNERS = 3  # The nearest of this many is usually in the same mode.
 CRANK_NICOLSON_DF = 5.0
-# The shares of the four kinds of step from the population, without and with integers.
-SHARES = (0.5, 0.25, 0.13, 0.12), (0.35, 0.1, 0.5, 0.05)
+LEAP_SHARE = 0.2  # Of an integer's own steps, this many cross its whole prior.
 
 
 class Walkers(NamedTuple):
@@ -24,9 +34,26 @@ class Walkers(NamedTuple):
     x: Array
     logp: Array
 
+    @classmethod
+    def at(cls, posterior: Posterior, x: Array) -> "Walkers":
+        """Evaluate π at some points."""
+        return cls(x, posterior.log_density(x))
+
     def take(self, rows: Array | slice) -> "Walkers":
         """Return these rows."""
         return Walkers(self.x[rows], self.logp[rows])
+
+
+class Test(NamedTuple):
+    """A Metropolis test's result for each walker, and the log of its ratio."""
+
+    accepted: Array
+    log_ratio: Array
+
+    @property
+    def probability(self) -> Array:
+        """The chance that each had."""
+        return np.exp(np.minimum(self.log_ratio, 0))
 
 
 class Outcome(NamedTuple):
@@ -34,113 +61,151 @@ class Outcome(NamedTuple):
 
     acceptance: Array
     diverged: Array
-    stride_acceptance: float
+    stride_acceptance: float = WANTED_STRIDE_ACCEPTANCE
 
 
-def first_move(problem: Problem, population: Array, shape: StudentT | Ellipsoid) -> LocalMove:
-    """Return an untuned move: Hamiltonian if there is a gradient and the size repays it."""
-    frame = shape if isinstance(shape, Ellipsoid) else Ellipsoid.from_root(shape.mean, shape.factor)
-    move = LocalMove(population, frame, 1.7 / np.sqrt(problem.size))
-    reals = np.count_nonzero(~problem.space.is_integer)
-    if reals < problem.effort.hamiltonian_size or not problem.has_gradient:
-        return move
-    return replace(move, step_size=0.7 * reals**-0.25, duration=2.0)
+def first_stride(size: int) -> float:
+    """Return the multiplier of a population's differences that suits a normal (ter Braak, 2006)."""
+    return BEST_STRIDE / np.sqrt(size)
 
 
-def adapted(move: LocalMove, outcome: Outcome, most_steps: int, gain: float = 1.0) -> LocalMove:
-    """Nudge the step sizes towards their usual acceptance rates."""
-    stride = np.clip(move.stride * np.exp(2 * gain * (outcome.stride_acceptance - 0.25)), 1e-4, 2)
-    # Divergences mark places that a trajectory cannot enter, so they weigh more than rejections.
-    surplus = outcome.acceptance.mean() - 0.8 - 10 * outcome.diverged.mean()
-    step_size = min(move.step_size * np.exp(gain * max(surplus, -1.0)), 1.0)
-    duration = min(move.duration, most_steps * step_size)
-    return replace(move, stride=float(stride), step_size=float(step_size), duration=duration)
-
-
-def sweep(
-    problem: Problem, move: LocalMove, walkers: Walkers, rng: Rng, power: float = 1.0
-) -> tuple[Walkers, Outcome]:
-    """Move every walker, leaving π to this power times the reference to the rest invariant."""
-    new, correction, kind = _from_population(problem, move, walkers.x, rng)
-    walkers, log_ratio = offer(problem, walkers, new, correction, rng, power)
-    acceptance = _probability(log_ratio)
-    strides = acceptance[kind == 0]
-    diverged = np.zeros(len(new), bool)
-    if move.duration:
-        new, correction = _trajectory(problem, move, walkers.x, rng, power)
-        walkers, log_ratio = offer(problem, walkers, new, correction, rng, power)
-        acceptance = _probability(log_ratio)
-        diverged = (log_ratio < -DIVERGENT) & ~(correction > -DIVERGENT)
-    return walkers, Outcome(acceptance, diverged, strides.mean() if strides.size else 0.25)
-
-
-def offer(
-    problem: Problem, walkers: Walkers, new: Array, correction: Array, rng: Rng, power: float = 1.0
-) -> tuple[Walkers, Array]:
-    """Run the Metropolis test on proposals; also return its log ratios."""
-    new = problem.space.rounded(new)
-    logp = problem.log_density(new)
-    if power < 1:
-        reference = problem.reference.log_density
-        correction = correction + (1 - power) * (reference(new) - reference(walkers.x))
+def metropolis(
+    posterior: Posterior, walkers: Walkers, new: Array, correction: Array | float, rng: Rng
+) -> tuple[Walkers, Test]:
+    """Move each walker to its proposed point, or leave it."""
+    new = posterior.space.rounded(new)
+    logp = posterior.log_density(new)
     accepted, log_ratio = involutive.transition(
-        power * walkers.logp, power * logp, correction, -rng.standard_exponential(len(new))
+        walkers.logp, logp, correction, -rng.standard_exponential(len(new))
     )
-    x = np.where(accepted[:, None], new, walkers.x)
-    return Walkers(x, np.where(accepted, logp, walkers.logp)), np.fmax(log_ratio, -np.inf)
+    moved = Walkers(
+        np.where(accepted[:, None], new, walkers.x), np.where(accepted, logp, walkers.logp)
+    )
+    return moved, Test(accepted, np.fmax(log_ratio, -np.inf))
 
 
-def _probability(log_ratio: Array) -> Array:
-    return np.exp(np.minimum(log_ratio, 0))
+class Move(ABC):
+    """A kernel that leaves π invariant.
+
+    In a hybrid chain, a draw is so many ``cycles`` of so many ``sweeps`` and one trial.
+    """
+
+    sweeps: int = 1
+    cycles: int = 1
+
+    @abstractmethod
+    def sweep(self, posterior: Posterior, walkers: Walkers, rng: Rng) -> tuple[Walkers, Outcome]:
+        """Move every walker."""
+
+    def run(self, posterior: Posterior, walkers: Walkers, sweeps: int, rng: Rng) -> Walkers:
+        """Sweep this many times."""
+        for _ in range(sweeps):
+            walkers, _ = self.sweep(posterior, walkers, rng)
+        return walkers
+
+    def bound(self, density: Density) -> "Move":
+        """Return it with any part of the envelope that it reads."""
+        return self
+
+    def starts(self, rng: Rng, count: int) -> Array | None:
+        """Return rough draws from π to start walkers at, if trials would not do."""
+        return None
+
+    def has_travelled(self, offsets: Array) -> bool:
+        """Say whether walkers that are this far from their starts have forgotten them."""
+        return True
 
 
-def _trajectory(
-    problem: Problem, move: LocalMove, x: Array, rng: Rng, power: float
-) -> tuple[Array, Array]:
-    """Propose by Hamiltonian dynamics, with the integers held."""
-    frame, is_real = move.frame, ~problem.space.is_integer
+@stored("LocalMove")
+@dataclass(frozen=True, eq=False)
+class LocalMove(Move):
+    """A step of a random kind from a population, then a Hamiltonian trajectory if it has one.
+
+    It does not use the envelope.
+
+    Attributes
+    ----------
+    population : array
+        Rough draws from π. Their differences are the steps of differential evolution.
+    stride : float
+        The multiplier of those differences.
+    step_size, duration : float
+        Of the trajectory, in the frame. There is none if ``duration`` is zero.
+    """
+
+    population: Array
+    frame: Ellipsoid
+    stride: float
+    step_size: float = 0.0
+    duration: float = 0.0
+    sweeps: int = 1
+
+    @property
+    def steps(self) -> int:
+        """The leapfrog steps in the longest trajectory."""
+        return -int(-self.duration // self.step_size) if self.duration else 0
+
+    def starts(self, rng: Rng, count: int) -> Array:
+        """Return members of the population."""
+        return rng.choice(self.population, count, replace=len(self.population) < count)
+
+    def sweep(self, posterior: Posterior, walkers: Walkers, rng: Rng) -> tuple[Walkers, Outcome]:
+        """Move every walker."""
+        shares = [
+            with_integers if posterior.has_integers else real for _, real, with_integers in STEPS
+        ]
+        kinds = rng.choice(len(STEPS), len(walkers.x), p=shares)
+        new, correction = walkers.x.copy(), np.zeros(len(kinds))
+        for kind, (propose, *_) in enumerate(STEPS):
+            if (rows := np.flatnonzero(kinds == kind)).size:
+                new[rows], correction[rows] = propose(posterior, self, walkers.x[rows], rng)
+        walkers, test = metropolis(posterior, walkers, new, correction, rng)
+        outcome = Outcome(test.probability, np.zeros(len(kinds), bool))
+        if (strides := test.probability[kinds == 0]).size:
+            outcome = outcome._replace(stride_acceptance=strides.mean())
+        if not self.duration:
+            return walkers, outcome
+        new, correction = _trajectory(posterior, self, walkers.x, rng)
+        walkers, test = metropolis(posterior, walkers, new, correction, rng)
+        diverged = (test.log_ratio < -DIVERGENT) & ~(correction > -DIVERGENT)
+        return walkers, outcome._replace(acceptance=test.probability, diverged=diverged)
+
+
+# Each step below returns new points and their corrections. One that is the same on every turn of an
+# angle is wrapped, so that walkers go round the circle. The others are rejected past its cut.
+
+
+def _trajectory(posterior: Posterior, move: LocalMove, x: Array, rng: Rng) -> tuple[Array, Array]:
+    """Follow Hamiltonian dynamics (Neal, 2011), with the integers held."""
+    frame, is_real = move.frame, ~posterior.space.is_integer
 
     def force(z: Array) -> Array:
-        points = x + is_real * frame.stretch(z)
-        gradient = problem.differentiated(points)[1]
-        if power < 1:
-            gradient = power * gradient + (1 - power) * problem.reference.gradient(points)
+        _, gradient = posterior.value_and_gradient(x + is_real * frame.stretch(z))
         return frame.pull(is_real * gradient)
 
     # Some short steps let a walker into, and out of, a place where the usual ones diverge.
-    step_size = move.step_size * np.exp(-1.5 * rng.random((len(x), 1)) ** 3)
+    step_size = move.step_size * np.exp(LOG_SHORTEST_LEAPFROG * rng.random((len(x), 1)) ** 3)
     steps, v = int(rng.integers(move.steps // 2, move.steps)) + 1, rng.standard_normal(x.shape)
     z, end = hamiltonian.leapfrog(force, np.zeros_like(x), v, step_size, steps)
-    energies = hamiltonian.kinetic_energy(end), hamiltonian.kinetic_energy(v)
-    return x + is_real * frame.stretch(z), involutive.log_correction(-energies[0], -energies[1], 0)
+    correction = involutive.log_correction(
+        -hamiltonian.kinetic_energy(end), -hamiltonian.kinetic_energy(v), 0
+    )
+    return posterior.wrapped(x + is_real * frame.stretch(z)), correction
 
 
-def _from_population(
-    problem: Problem, move: LocalMove, x: Array, rng: Rng
-) -> tuple[Array, Array, Array]:
-    """Propose a step of a random kind for each walker; also return the corrections and kinds."""
-    kind = rng.choice(4, len(x), p=SHARES[int(problem.space.is_integer.any())])
-    new, correction = x.copy(), np.zeros(len(x))
-    kinds: tuple[Any, ...] = _difference, _crank_nicolson, _shift, _rescale
-    for which, propose in enumerate(kinds):
-        rows = np.flatnonzero(kind == which)
-        if rows.size:
-            new[rows], correction[rows] = propose(problem, move, x[rows], rng)
-    return new, correction, kind
-
-
-def _difference(problem: Problem, move: LocalMove, x: Array, rng: Rng) -> tuple[Array, float]:
+def _difference(posterior: Posterior, move: LocalMove, x: Array, rng: Rng) -> tuple[Array, float]:
     """Step along the difference of two members of the population (ter Braak, 2006)."""
-    first, *others = move.population[rng.integers(len(move.population), size=(4, len(x)))]
-    differences = np.array(others) - first
-    # The nearest of a few partners is usually in the same mode.
+    members = rng.integers(len(move.population), size=(1 + PARTNERS, len(x)))
+    differences = move.population[members[1:]] - move.population[members[0]]
     nearest = np.abs(differences / move.frame.scale).sum(axis=2).argmin(axis=0)
-    strides = move.stride * np.exp(rng.uniform(-1.5, 1, len(x))) * rng.choice([-1, 1], len(x))
+    strides = move.stride * np.exp(rng.uniform(*LOG_STRIDES, len(x))) * rng.choice([-1, 1], len(x))
     steps = strides[:, None] * differences[nearest, np.arange(len(x))]
-    return involutive.random_walk(x, steps)[0], 0.0
+    return posterior.wrapped(involutive.random_walk(x, steps)[0]), 0.0
 
 
-def _crank_nicolson(problem: Problem, move: LocalMove, x: Array, rng: Rng) -> tuple[Array, Array]:
+def _crank_nicolson(
+    posterior: Posterior, move: LocalMove, x: Array, rng: Rng
+) -> tuple[Array, Array]:
     """Take a step that leaves a Student-t invariant (Grumitt, Karamanis and Seljak, 2024)."""
     frame, df, size = move.frame, CRANK_NICOLSON_DF, x.shape[1]
     z = frame.whiten(x - frame.mean)
@@ -152,19 +217,38 @@ def _crank_nicolson(problem: Problem, move: LocalMove, x: Array, rng: Rng) -> tu
     return frame.mean + frame.stretch(z), correction
 
 
-def _shift(problem: Problem, move: LocalMove, x: Array, rng: Rng) -> tuple[Array, float]:
+def _shift(posterior: Posterior, move: LocalMove, x: Array, rng: Rng) -> tuple[Array, float]:
     """Step along one coordinate; an integer sometimes leaps across its prior."""
-    column = rng.integers(problem.size, size=len(x))
-    is_integer, scale = problem.space.is_integer[column], move.frame.scale[column]
-    whole = np.where(rng.random(len(x)) < 0.2, problem.reference.scale[column], scale.clip(min=1))
-    scale = np.where(is_integer, whole, scale * np.exp(rng.uniform(-3, 1, len(x))))
+    column = rng.integers(posterior.size, size=len(x))
+    is_integer, scale = posterior.space.is_integer[column], move.frame.scale[column]
+    leaps = rng.random(len(x)) < LEAP_SHARE
+    whole = np.where(leaps, posterior.rough_prior.scale[column], scale.clip(min=1))
+    scale = np.where(is_integer, whole, scale * np.exp(rng.uniform(*LOG_SHIFTS, len(x))))
     x[np.arange(len(x)), column] += scale * rng.standard_normal(len(x))
-    return x, 0.0
+    return posterior.wrapped(x), 0.0
 
 
-def _rescale(problem: Problem, move: LocalMove, x: Array, rng: Rng) -> tuple[Array, Array]:
+def _rescale(posterior: Posterior, move: LocalMove, x: Array, rng: Rng) -> tuple[Array, Array]:
     """Multiply one coordinate's distance from the centre, which is how a heavy tail is crossed."""
-    rows, column = np.arange(len(x)), rng.integers(problem.size, size=len(x))
+    rows, column = np.arange(len(x)), rng.integers(posterior.size, size=len(x))
     log_factor, centre = rng.standard_normal(len(x)), move.frame.mean[column]
     x[rows, column] = centre + np.exp(log_factor) * (x[rows, column] - centre)
     return x, log_factor
+
+
+def _pair(posterior: Posterior, move: LocalMove, x: Array, rng: Rng) -> tuple[Array, float]:
+    """Step two integers by one each, as a count can change only with another, or with its total."""
+    integers = np.flatnonzero(posterior.space.is_integer)
+    for column in rng.choice(integers, (2, len(x))):
+        x[np.arange(len(x)), column] += rng.choice([-1, 1], len(x))
+    return x, 0.0
+
+
+# Each kind of step, with its share where all coordinates are real, and where some are integers.
+STEPS: tuple[tuple[Callable[..., tuple[Array, Any]], float, float], ...] = (
+    (_difference, 0.5, 0.3),
+    (_crank_nicolson, 0.25, 0.1),
+    (_shift, 0.13, 0.4),
+    (_rescale, 0.12, 0.05),
+    (_pair, 0.0, 0.15),
+)

@@ -1,201 +1,218 @@
-"""Trials: points from h, or the ends of annealed paths that start there.
+"""Trials from h(φ) h(θ | φ) whose θ is annealed towards π(θ | φ) (Neal, 2001).
 
-Either comes with a log density, real or effective, such that W = π / exp(log_h) has
-E[W f(x)] = ∫π f. The rejection-driven chain sees nothing but W.
+A path runs on π̃, the density that comes with the gradient. That may be an emulator's, or differ from
+π by a fault. If it ends at y with the annealed importance weight w, the trial has
+
+    W = w · π(y) / π̃(y),   so   log_h = log π̃(y) − log w,
+
+which is exact for π whatever π̃ is. Where π̃ is zero no path can start, so a trial stays a point.
 """
 
-import logging
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 
-from pymc_rdim.densities.conditioned import Conditioned, Gaussian
-from pymc_rdim.densities.mixture import Density
-from pymc_rdim.exact.frames import log_standard_normal
+from pymc_rdim.exact.frames import Frame, log_standard_normal
 from pymc_rdim.exact.kernels import hamiltonian, involutive
-from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.exact.settings import Path
-from pymc_rdim.fit.budgets import PathLimit
+from pymc_rdim.exact.moves import Move, Outcome, Walkers, metropolis
+from pymc_rdim.exact.proposals import Density, Path
+from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.numerics import Array, Rng
-from pymc_rdim.reductions.emulator.density import Emulated
-from pymc_rdim.reductions.groups.density import Grouped
+from pymc_rdim.storage import stored
 
-_log = logging.getLogger(__name__)
-
-LONGEST_STEP, WANTED_REJECTION = 1.0, 0.15
-REPEATS = 4
+# Seconds in one step, apart from the gradient.
+SECONDS_PER_FLOAT, SECONDS_PER_COORDINATE = 1e-9, 5e-8
+SHORTEST_STRIDE = 0.2  # Steps in φ vary in length, as its scale does in a funnel.
 
 
-class Arrival(NamedTuple):
-    """States, with their log π and log_h, and the share of Metropolis steps that were accepted."""
+class Field(Protocol):
+    """A density h(φ) h(θ | φ). A path needs θ to be a standard normal in some frame."""
 
-    x: Array
-    logp: Array
-    log_h: Array
-    acceptance: Array
+    @property
+    def hyperparameters(self) -> Array:
+        """The coordinates of φ."""
 
+    @property
+    def latent(self) -> Array:
+        """The coordinates of θ."""
 
-def step_cost(problem: Problem, density: Density) -> float:
-    """Return a rough count of seconds for one step of a path."""
-    solving = 1e-9 * density.conditional.floats if isinstance(density, Conditioned) else 0.0
-    return problem.gradient_cost + solving + 5e-8 * problem.size
+    @property
+    def cost(self) -> float:
+        """A rough count of seconds to evaluate one point."""
 
+    @property
+    def floats(self) -> int:
+        """The memory that one row takes."""
 
-def trial_cost(problem: Problem, density: Density, path: Path) -> float:
-    """Return a rough count of seconds for one trial."""
-    steps = path.steps + 1 if path.steps else 0
-    return problem.cost + density.cost + steps * step_cost(problem, density)
+    def blocks(self, count: int) -> Iterator[slice]:
+        """Split rows into blocks that fit in memory."""
 
+    def joined(self, phi: Array, latent: Array) -> Array:
+        """Return whole rows."""
 
-def propose(
-    problem: Problem, density: Density, path: Path, rng: Rng, count: int
-) -> tuple[Array, Array]:
-    """Return trials and their log_h."""
-    if isinstance(density, Emulated):
-        return propose(density.model, density.base, path, rng, count)
-    if not isinstance(density, Conditioned):
-        x = problem.space.rounded(density.sample(rng, count))
-        return x, density.log_density(x)
-    shared = density.marginal.sample(rng, count) if density.marginal else np.empty((count, 0))
-    x, log_h = complete(problem, density, path, shared, rng)
-    return x, log_h + density.log_marginal(shared)
+    def sample_marginal(self, rng: Rng, count: int) -> Array:
+        """Return rows of φ."""
 
+    def log_marginal(self, phi: Array) -> Array:
+        """Return log h(φ) for each row."""
 
-def complete(
-    problem: Problem, density: Conditioned | Grouped, path: Path, shared: Array, rng: Rng
-) -> tuple[Array, Array]:
-    """Return a trial for each row of φ, and its log_h given φ."""
-    if path.steps and isinstance(density, Conditioned):
-        x, _, log_h, _ = _forwards(problem, density, path, shared, rng)
-    else:
-        x, log_h = density.complete(rng, shared)
-    return problem.space.rounded(x), log_h
+    def complete(self, rng: Rng, phi: Array) -> tuple[Array, Array]:
+        """Draw θ for rows of φ; return whole rows, and log h(θ | φ)."""
+
+    def log_density(self, x: Array) -> Array:
+        """Return the log density of each row."""
+
+    def frames(self, phi: Array) -> Frame:
+        """Return the frames of θ for rows of φ."""
 
 
-def weigh(problem: Problem, density: Density, path: Path, x: Array, rng: Rng) -> Array:
-    """Return log_h for states that did not arrive as trials."""
-    if isinstance(density, Emulated):
-        return weigh(density.model, density.base, path, x, rng)
-    if not (path.steps and isinstance(density, Conditioned)):
-        return density.log_density(x)
-    return refresh(problem, density, Path(path.steps, path.step_size), x, rng).log_h
+class _Whitened:
+    """π̃ given rows of φ, in the coordinates z in which h(θ | φ) is a standard normal."""
 
+    def __init__(self, posterior: Posterior, field: Field, phi: Array) -> None:
+        self._posterior, self._field, self.phi = posterior, field, phi
+        self.frame = field.frames(phi)
 
-def refresh(problem: Problem, density: Conditioned, path: Path, x: Array, rng: Rng) -> Arrival:
-    """Make the path's local steps, then draw W anew by running it backwards."""
-
-    def run(rows: slice) -> Arrival:
-        given = _Given(problem, density, x[rows, density.shared])
-        z = given.frame.whiten(x[rows, density.latent] - given.frame.mean)
-        end, acceptance = x[rows], np.full(len(z), np.nan)
-        if path.local_steps:
-            ones = np.ones(path.local_steps)
-            z, residuals, acceptance = hamiltonian.travel(
-                given.residual, z, ones, path.step_size, rng
-            )
-            if path.stride is not None:
-                given = given.walked(z, residuals[-1], path.stride, rng)
-            end = problem.space.rounded(given.point(z))
-        logp = problem.log_density(end)
-        log_h = given.log_h(z)
-        if path.steps:
-            log_weight = hamiltonian.anneal_back(given.residual, z, path.steps, path.step_size, rng)
-            log_h = np.where(logp > -np.inf, logp - log_weight, log_h)
-        return Arrival(end, logp, log_h + density.log_marginal(given.shared), acceptance)
-
-    return _in_blocks(run, density, len(x))
-
-
-def _forwards(
-    problem: Problem, density: Conditioned, path: Path, shared: Array, rng: Rng
-) -> Arrival:
-    def run(rows: slice) -> Arrival:
-        given = _Given(problem, density, shared[rows])
-        start = rng.standard_normal((len(given.shared), len(density.latent)))
-        z, log_weight, acceptance = hamiltonian.anneal(
-            given.residual, start, path.steps, path.step_size, rng
-        )
-        # A path cannot start at zero density, so that trial stays a point: if the problem is an
-        # emulated one, the true density may be positive there.
-        is_path = log_weight > -np.inf
-        logp = problem.log_density(x := given.point(np.where(is_path[:, None], z, start)))
-        log_h = np.where(is_path, logp - log_weight, given.log_h(start))
-        return Arrival(x, logp, log_h, acceptance)
-
-    return _in_blocks(run, density, len(shared))
-
-
-def _in_blocks(run: Callable[[slice], Arrival], density: Conditioned, count: int) -> Arrival:
-    return Arrival(*map(np.concatenate, zip(*map(run, density.blocks(count)), strict=True)))
-
-
-class _Given:
-    """π given rows of φ, in the coordinates z in which h(θ | φ) is a standard normal."""
-
-    def __init__(self, problem: Problem, density: Conditioned, shared: Array) -> None:
-        assert isinstance(density.conditional, Gaussian)
-        self._problem, self._density, self.shared = problem, density, shared
-        self.frame = density.conditional.frames(shared)
+    def z_of(self, x: Array) -> Array:
+        return self.frame.whiten(x[:, self._field.latent] - self.frame.mean)
 
     def point(self, z: Array) -> Array:
-        return self._density.joined(self.shared, self.frame.mean + self.frame.stretch(z))
+        return self._field.joined(self.phi, self.frame.mean + self.frame.stretch(z))
 
     def log_h(self, z: Array) -> Array:
         return log_standard_normal(z) - self.frame.log_volume
 
-    def walked(self, z: Array, residual: Array, stride: Array, rng: Rng) -> "_Given":
-        """Return π given φ after a Metropolis step in φ, with z held."""
-        steps = rng.uniform(0.2, 1, (len(z), 1)) * rng.standard_normal(self.shared.shape) @ stride.T
-        new = _Given(self._problem, self._density, involutive.random_walk(self.shared, steps)[0])
-        proposed = self._problem.log_density(new.point(z)) - new.log_h(z)
-        accepted, _ = involutive.transition(
-            residual, proposed, 0.0, -rng.standard_exponential(len(z))
-        )
-        return _Given(
-            self._problem, self._density, np.where(accepted[:, None], new.shared, self.shared)
-        )
-
     def residual(self, z: Array) -> tuple[Array, Array]:
-        logp, gradient = self._problem.differentiated(self.point(z))
-        return logp - self.log_h(z), self.frame.pull(gradient[:, self._density.latent]) + z
+        """Return log(π̃ / h), and its gradient in z."""
+        logp, gradient = self._posterior.value_and_gradient(self.point(z))
+        return logp - self.log_h(z), self.frame.pull(gradient[:, self._field.latent]) + z
+
+    def effective_log_h(self, z: Array, ends: hamiltonian.Annealed) -> Array:
+        """Return log π̃ − log w at the ends of paths, or log h where there is no path."""
+        has_path = np.isfinite(ends.log_weight)
+        return self.log_h(z) + np.where(has_path, ends.residual - ends.log_weight, 0.0)
 
 
-def choose_path(
-    problem: Problem, density: Conditioned, shared: Array, limit: PathLimit, rng: Rng
-) -> Path | None:
-    """Lengthen the path for as long as that makes an effective draw cheaper.
+def _in_blocks(field: Field, count: int, run: Callable[[slice], tuple[Array, ...]]) -> list[Array]:
+    columns = zip(*map(run, field.blocks(count)), strict=True)
+    return [np.concatenate(column) for column in columns]
 
-    ``shared`` holds typical rows of φ. Returns None if no path is within the limits.
+
+@dataclass(frozen=True)
+class Paths:
+    """Trials that draw φ, then θ given φ, and then anneal θ if the path has any steps."""
+
+    posterior: Posterior
+    field: Field
+    path: Path
+
+    @property
+    def steps(self) -> int:
+        """The length of the path."""
+        return self.path.steps
+
+    @property
+    def step_cost(self) -> float:
+        """A rough count of seconds for one step."""
+        solving = SECONDS_PER_FLOAT * self.field.floats
+        return self.posterior.gradient_cost + solving + SECONDS_PER_COORDINATE * self.posterior.size
+
+    @property
+    def cost(self) -> float:
+        """A rough count of seconds to draw one trial."""
+        gradients = self.steps + 1 if self.steps else 0
+        return self.field.cost + gradients * self.step_cost
+
+    def draw(self, rng: Rng, count: int) -> tuple[Array, Array]:
+        """Return points, and the log h that each is weighed against."""
+        phi = self.field.sample_marginal(rng, count)
+        x, log_h = self.complete(rng, phi)
+        return x, log_h + self.field.log_marginal(phi)
+
+    def complete(self, rng: Rng, phi: Array) -> tuple[Array, Array]:
+        """Return a trial for each row of φ, and its log h given φ."""
+        x, log_h = self.anneal(rng, phi)[:2] if self.steps else self.field.complete(rng, phi)
+        return self.posterior.space.rounded(x), log_h
+
+    def anneal(self, rng: Rng, phi: Array) -> list[Array]:
+        """Return each path's end, its log h given φ, and the share of its steps accepted."""
+
+        def run(rows: slice) -> tuple[Array, ...]:
+            given = _Whitened(self.posterior, self.field, phi[rows])
+            start = rng.standard_normal((len(given.phi), len(self.field.latent)))
+            ends = hamiltonian.anneal(given.residual, start, self.steps, self.path.step_size, rng)
+            z = np.where(np.isfinite(ends.log_weight)[:, None], ends.z, start)
+            return given.point(z), given.effective_log_h(z, ends), ends.acceptance
+
+        return _in_blocks(self.field, len(phi), run)
+
+    def weigh(self, rng: Rng, x: Array) -> Array:
+        """Return log h for states, by running a path backwards from each."""
+        if not self.steps:
+            return self.field.log_density(x)
+        phi = x[:, self.field.hyperparameters]
+
+        def run(rows: slice) -> tuple[Array, ...]:
+            given = _Whitened(self.posterior, self.field, phi[rows])
+            z = given.z_of(x[rows])
+            ends = hamiltonian.anneal_back(given.residual, z, self.steps, self.path.step_size, rng)
+            return (given.effective_log_h(z, ends),)
+
+        return _in_blocks(self.field, len(x), run)[0] + self.field.log_marginal(phi)
+
+
+@stored("FieldMove", field=None)
+@dataclass(frozen=True, eq=False)
+class FieldMove(Move):
+    """Local moves in a field's frames. They free a state from a tail heavier than a Gaussian's.
+
+    θ takes ``steps`` of a path's kind under π̃, which together are reversible, so one Metropolis
+    test corrects them to π (Liu, 2001, section 9.4). Then φ takes a random step, with ``stride`` as
+    the root of its covariance, while θ keeps its standard coordinates.
     """
-    effort, shared = problem.effort, shared.repeat(REPEATS, axis=0)
 
-    def spread(log_weights: Array) -> float:
-        first, second = (
-            log_weights.reshape(-1, REPEATS)[:, i] for i in np.triu_indices(REPEATS, 1)
+    steps: int
+    step_size: float
+    stride: Array | None
+    cycles: int = 1
+    field: Field | None = None
+
+    def bound(self, density: Density) -> "FieldMove":
+        """Return the move in this density's frames."""
+        return replace(self, field=density)  # type: ignore[arg-type]
+
+    def sweep(self, posterior: Posterior, walkers: Walkers, rng: Rng) -> tuple[Walkers, Outcome]:
+        """Move every walker, leaving π invariant."""
+        field = self.field
+        assert field is not None
+
+        def run(rows: slice) -> tuple[Array, ...]:
+            own = walkers.take(rows)
+            given = _Whitened(posterior, field, own.x[:, field.hyperparameters])
+            z, acceptance = given.z_of(own.x), np.ones(len(own.x))
+            if self.steps:
+                own, z, acceptance = self._move_latent(posterior, given, own, z, rng)
+            if self.stride is not None:
+                lengths = rng.uniform(SHORTEST_STRIDE, 1, (len(z), 1))
+                steps = lengths * rng.standard_normal(given.phi.shape) @ self.stride.T
+                new = _Whitened(posterior, field, involutive.random_walk(given.phi, steps)[0])
+                log_jacobian = new.frame.log_volume - given.frame.log_volume
+                own, _ = metropolis(posterior, own, new.point(z), log_jacobian, rng)
+            return *own, acceptance
+
+        x, logp, acceptance = _in_blocks(field, len(walkers.x), run)
+        return Walkers(x, logp), Outcome(acceptance, np.zeros(len(x), bool))
+
+    def _move_latent(
+        self, posterior: Posterior, given: _Whitened, walkers: Walkers, z: Array, rng: Rng
+    ) -> tuple[Walkers, Array, Array]:
+        """Return the walkers, their z, and the share of their steps that were accepted."""
+        powers = np.ones(self.steps)
+        end, residuals, acceptance = hamiltonian.travel(
+            given.residual, z, powers, self.step_size, rng
         )
-        gaps = np.nan_to_num(np.abs(first - second), nan=1e10)
-        return float(np.quantile(gaps, 0.6) / (0.84 * np.sqrt(2)))
-
-    def log_price(path: Path) -> float:
-        # The cost of an effective draw grows about this fast with the spread, which is wider
-        # in the tails of φ.
-        seconds = trial_cost(problem, density, path) + 2 * step_cost(problem, density)
-        return np.log(seconds + effort.draw_seconds) + 2 * spreads[path]
-
-    path, (x, log_h) = Path(0, LONGEST_STEP), density.complete(rng, shared)
-    spreads, step_size = {path: spread(problem.log_density(x) - log_h)}, LONGEST_STEP
-    while spreads[path] > limit.spread / 3 and path.steps < limit.steps:
-        path = Path(max(3, 2 * path.steps + 1), step_size)
-        _, logp, log_h, acceptance = _forwards(problem, density, path, shared, rng)
-        spreads[path] = spread(logp - log_h)
-        _log.debug("%s: spread %.3g, %.2f accepted", path, spreads[path], acceptance.mean())
-        # A rejection turns a path round, so it must be rare; its rate goes as the step's square.
-        change = np.sqrt(WANTED_REJECTION / (1.01 - acceptance.mean()))
-        step_size = float(min(step_size * np.clip(change, 0.3, 1.5), LONGEST_STEP))
-        best_hope = spreads[path] * np.sqrt(path.steps / limit.steps)
-        is_dearer = log_price(path) > min(map(log_price, spreads))
-        if (is_dearer and spreads[path] < limit.spread) or best_hope > limit.spread:
-            break
-    usable = [path for path, value in spreads.items() if value < limit.spread]
-    return Path(min(usable, key=log_price).steps, step_size) if usable else None
+        correction = (residuals[0] + given.log_h(z)) - (residuals[-1] + given.log_h(end))
+        moved, test = metropolis(posterior, walkers, given.point(end), correction, rng)
+        return moved, np.where(test.accepted[:, None], end, z), acceptance

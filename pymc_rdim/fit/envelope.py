@@ -3,39 +3,33 @@
 import html
 import json
 import os
-import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pymc_rdim.densities.conditioned import Conditioned, FixedGaussian
-from pymc_rdim.densities.features import Regression
-from pymc_rdim.densities.mixture import Density, Mixture
-from pymc_rdim.densities.retired import Linear
-from pymc_rdim.densities.screened.density import Screened, Surrogate
-from pymc_rdim.densities.shapes import Shapes
-from pymc_rdim.densities.storage import decode, encode
-from pymc_rdim.densities.student.density import Independent, StudentT
-from pymc_rdim.densities.triangular.density import Triangular
-from pymc_rdim.densities.triangular.table import Table
-from pymc_rdim.exact import settings as moves
-from pymc_rdim.exact.frames import Ellipsoid
-from pymc_rdim.exact.settings import LocalMove
-from pymc_rdim.exact.space import Space
+from pymc_rdim.exact import proposals
+from pymc_rdim.exact.chain import Chain
+from pymc_rdim.exact.moves import Move
+from pymc_rdim.exact.proposals import Density
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.exact.target.space import Space
+from pymc_rdim.exact.trials import InnerLoop
+from pymc_rdim.fit.migrations import migrations
+from pymc_rdim.learning.candidate import Candidate
 from pymc_rdim.numerics import Array, Rng
-from pymc_rdim.reductions.emulator.density import Emulated, Emulator
-from pymc_rdim.reductions.groups.density import Classes, Effects, Grouped
-from pymc_rdim.reductions.latent.density import LatentGaussian, Regional, Sites
-from pymc_rdim.reductions.latent.precision import Layout, Sparsity
-from pymc_rdim.reductions.states.density import States
-from pymc_rdim.reductions.symmetry.chart import Chart, Charted, Labels
+from pymc_rdim.search.start import Status
+from pymc_rdim.storage import decode, encode, stored
 
 FORMAT = "pymc_rdim envelope"
-VERSION = 2
+VERSION = 3
+LANDMARKS = 4
+# A start from the inner loop is forgotten after this many times the excess autocorrelation time.
+BURN_IN_TIMES, LONGEST_BURN_IN = 12, 200
 
 
+@stored("FitReport")
 @dataclass(frozen=True)
 class FitReport:
     """What the fit found, and what it expects of the chain.
@@ -53,9 +47,12 @@ class FitReport:
     trials_per_draw, autocorrelation_time : float
         Predictions for the chain under this c.
     unreached_mass : float
-        The witness's estimate of the posterior mass where π exceeds c·h more than tenfold.
+        The audit's estimate of the posterior mass where π exceeds c·h more than tenfold.
     normaliser_mcse : float
-        The error of h's own log normalising constant, where that is estimated.
+        The error of h's own log normalising constant, where that is estimated, and what a
+        rugged search may have missed.
+    search_ran : bool
+        False if nothing searched for modes, as nothing can with noise or among many coordinates.
     """
 
     evaluations: int
@@ -66,8 +63,10 @@ class FitReport:
     autocorrelation_time: float
     unreached_mass: float
     normaliser_mcse: float = 0.0
+    search_ran: bool = True
 
 
+@stored("Envelope")
 @dataclass(frozen=True, eq=False, repr=False)
 class Envelope:
     """A normalised density h and a constant c, from `fit_envelope`.
@@ -89,10 +88,10 @@ class Envelope:
         A few posterior points, each followed by its log density.
     path : Path
         The annealing of each trial, if points would not do.
-    move : LocalMove or None
-        Where h is poor, the move that is cycled with the chain.
-    digest, probes
-        A hash of the model and data that it was fitted to, and points like the landmarks.
+    move : Move or None
+        The local move that is cycled with the trials, if they would not do alone.
+    digest : str
+        A hash of the model and data that it was fitted to, if one can vouch for them.
     """
 
     space: Space
@@ -101,24 +100,67 @@ class Envelope:
     report: FitReport
     angle_centre: Array
     landmarks: Array
-    path: moves.Path = moves.POINT
-    move: LocalMove | None = None
+    path: proposals.Path = proposals.POINT
+    move: Move | None = None
     digest: str = ""
-    probes: Array | None = None
+
+    @classmethod
+    def of(cls, chosen: Candidate) -> "Envelope":
+        """Freeze a candidate."""
+        posterior, forecast, search = chosen.posterior, chosen.forecast, chosen.search
+        report = FitReport(
+            evaluations=0,
+            modes=search.modes,
+            search_complete=search.status is not Status.UNFINISHED,
+            log_evidence=forecast.log_evidence,
+            trials_per_draw=forecast.trials,
+            autocorrelation_time=forecast.autocorrelation_time,
+            unreached_mass=forecast.unreached_mass,
+            normaliser_mcse=float(np.hypot(chosen.normaliser_mcse, search.unseen_mass)),
+            search_ran=search.status is not Status.NOT_RUN,
+        )
+        assert posterior.angle_centre is not None
+        return cls(
+            space=posterior.space,
+            density=chosen.density,
+            log_c=forecast.log_c,
+            report=report,
+            angle_centre=posterior.angle_centre,
+            landmarks=np.column_stack(chosen.draws)[:LANDMARKS],
+            path=chosen.path,
+            move=chosen.move,
+        )
 
     @property
     def is_hybrid(self) -> bool:
         """Whether local moves are cycled with the rejection step."""
-        return self.move is not None or self.path.local_steps > 0
+        return self.move is not None
+
+    @property
+    def burn_in(self) -> int:
+        """How many transitions it takes to forget a start that the inner loop drew."""
+        excess = 0 if self.is_hybrid else self.report.autocorrelation_time - 1
+        return int(min(np.ceil(BURN_IN_TIMES * excess) + 2, LONGEST_BURN_IN))
+
+    def bound(self, posterior: Posterior) -> "Envelope":
+        """Return it with the parts of the model that it reads, which no file or pickle holds."""
+        density = self.density.bound(replace(posterior, angle_centre=self.angle_centre))
+        return replace(self, density=density, move=self.move and self.move.bound(density))
+
+    def inner_loop(self, posterior: Posterior) -> InnerLoop:
+        """Return its trials of a posterior, to which it is `bound`."""
+        posterior = replace(posterior, angle_centre=self.angle_centre)
+        proposal = self.density.proposal(posterior, self.path)
+        return InnerLoop(posterior, proposal, self.log_c, self.report.trials_per_draw)
+
+    def chain(self, posterior: Posterior, rng: Rng, least_batch: int = 1) -> Chain:
+        """Return a new chain of a posterior."""
+        bound, time = self.bound(posterior), self.report.autocorrelation_time
+        return Chain(bound.inner_loop(posterior), bound.move, time, rng, least_batch)
 
     def __repr__(self) -> str:
-        base = self.density.base if isinstance(self.density, Screened) else self.density
-        parts = base.components if isinstance(base, Mixture) else [base]
-        kinds = [type(getattr(part, "conditional", part)).__name__ for part in parts]
-        family = " + ".join(f"{kinds.count(kind)} {kind}" for kind in dict.fromkeys(kinds))
-        family += ", screened" * (base is not self.density)
         return (
-            f"Envelope({', '.join(self.space.names)}: {family}; log_c={self.log_c:.2f}, "
+            f"Envelope({', '.join(self.space.names)}: {self.density}; log_c={self.log_c:.2f}, "
             f"{self.report.trials_per_draw:.1f} trials a draw, "
             f"fitted with {self.report.evaluations:,} evaluations)"
         )
@@ -128,7 +170,7 @@ class Envelope:
         rows = {
             "variables": html.escape(", ".join(self.space.names)),
             "coordinates": f"{self.space.size:,}",
-            "modes found": f"{report.modes}" + ", and counting" * (not report.search_complete),
+            "modes found": f"{report.modes}{'' if report.search_complete else ', and counting'}",
             "trials a draw": f"{report.trials_per_draw:.1f}",
             "steps in a trial": self.path.steps or "none",
             "local moves": "yes" if self.is_hybrid else "no",
@@ -155,7 +197,7 @@ class Envelope:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the envelope to a NumPy ``.npz`` archive, atomically and without pickle."""
         arrays: dict[str, Any] = {}
-        header = {"format": FORMAT, "version": VERSION, "envelope": encode(self, TAGS, arrays)}
+        header = {"format": FORMAT, "version": VERSION, "envelope": encode(self, arrays)}
         draft = Path(f"{os.fspath(path)}.partial")
         with draft.open("wb") as file:
             np.savez(file, header=json.dumps(header), **arrays)
@@ -169,57 +211,10 @@ class Envelope:
                 archive = np.load(file, allow_pickle=False)
                 header = json.loads(archive["header"].item())
                 if header["format"] == FORMAT and header["version"] <= VERSION:
-                    builders: dict[str, Any] = {tag: kind for kind, tag in TAGS.items()}
-                    builders |= {"Envelope": _from_version_1} if header["version"] == 1 else {}
-                    return decode(header["envelope"], builders, archive)
+                    changed = migrations(header["version"], Envelope)
+                    return decode(header["envelope"], archive, changed)
                 reason = f"it holds version {header['version']} of a {header['format']}"
                 remedy = "Upgrade pymc_rdim"
-            except (ValueError, LookupError, TypeError, EOFError, OSError, zipfile.BadZipFile):
+            except Exception:  # Damage can make zipfile, NumPy's parser or a class raise anything.
                 reason, remedy = "it is damaged or is no envelope", "Call fit_envelope again"
         raise ValueError(f"Cannot load an envelope from {path}: {reason}. {remedy}.")
-
-
-# These tags and the classes' field names are the stored format, whatever the classes are called.
-TAGS: dict[type, str] = {
-    Chart: "Chart",
-    Charted: "Charted",
-    Classes: "Classes",
-    Conditioned: "Conditioned",
-    Effects: "Effects",
-    Ellipsoid: "Ellipsoid",
-    Emulated: "Emulated",
-    Emulator: "Emulator",
-    Envelope: "Envelope",
-    FitReport: "FitReport",
-    FixedGaussian: "FixedGaussian",
-    Grouped: "Grouped",
-    Independent: "Independent",
-    Labels: "Labels",
-    LatentGaussian: "LatentGaussian",
-    Layout: "Layout",
-    Linear: "Linear",
-    LocalMove: "LocalMove",
-    Mixture: "Mixture",
-    moves.Path: "Path",
-    Regional: "Regional",
-    Regression: "Regression",
-    Screened: "Screened",
-    Shapes: "Shapes",
-    Sites: "Sites",
-    Space: "Space",
-    Sparsity: "Sparsity",
-    States: "States",
-    StudentT: "StudentT",
-    Surrogate: "Surrogate",
-    Table: "Table",
-    Triangular: "Triangular",
-}
-
-
-def _from_version_1(walk_factor: Array | None, **fields: Any) -> Envelope:
-    """Turn version 1's random walk into a local move with the same steps."""
-    if walk_factor is None:
-        return Envelope(**fields)
-    centre = fields["landmarks"][0, :-1]
-    frame = Ellipsoid.from_root(centre, walk_factor)
-    return Envelope(**fields, move=LocalMove(centre + walk_factor.T, frame, 1.0))

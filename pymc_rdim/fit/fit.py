@@ -1,146 +1,135 @@
-"""From a log density to a frozen envelope: the kinds of fit, and the choice between them."""
+"""From a posterior to a frozen envelope. `docs/rejection-chain.md` has the same outline.
+
+Nothing here can make a draw inexact: a poor choice makes a run slow, or lets it miss mass.
+"""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from itertools import chain
-from typing import TypeVar
 
 import numpy as np
-from numpy.linalg import LinAlgError
 
-from pymc_rdim.errors import BudgetError, ImproperPosteriorError, ModelError
-from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.fit.candidate import Exploration, Fit
-from pymc_rdim.fit.envelope import Envelope, FitReport
-from pymc_rdim.fit.first_round import explore
+from pymc_rdim.budgets import JOINT_SIZE, SMALL_SIZE, TEMPERED_SIZE
+from pymc_rdim.errors import ImproperPosteriorError, LikelihoodError, ModelError
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.fit.envelope import Envelope
 from pymc_rdim.fit.hybrid import with_local_moves
-from pymc_rdim.fit.learn import forecast, refine, screened
-from pymc_rdim.fit.noisy import fit_noisy
+from pymc_rdim.learning.audit import audit
+from pymc_rdim.learning.candidate import Candidate
+from pymc_rdim.learning.learner import NEARLY_GAUSSIAN, Learner
+from pymc_rdim.learning.refine import refine, screened
 from pymc_rdim.numerics import Rng
-from pymc_rdim.reductions.emulator.density import Emulated
-from pymc_rdim.reductions.emulator.reduction import population
-from pymc_rdim.reductions.groups.reduction import independent_groups
-from pymc_rdim.reductions.latent.reduction import latent_gaussian
-from pymc_rdim.reductions.marginal import Structure
-from pymc_rdim.reductions.states.reduction import summed_states
+from pymc_rdim.reductions import REDUCTIONS
+from pymc_rdim.reductions.reduction import Option, Reduction
+from pymc_rdim.reductions.symmetry.reduction import one_labelling
+from pymc_rdim.search.findings import search
+from pymc_rdim.search.start import Findings, Start
 
 _log = logging.getLogger(__name__)
 
-# Each finds ways to split the model, for an envelope h(φ) h(θ | φ) with the loop run on φ alone.
-STRUCTURES: tuple[Structure, ...] = (summed_states, independent_groups, latent_gaussian)
-LANDMARKS = 4
-T = TypeVar("T")
+# Two estimates of the log evidence may differ by so many standard errors, and so many nats more.
+EVIDENCE_SIGMAS, EVIDENCE_NATS = 4, 0.02
 
 
-def fit(problem: Problem, rng: Rng) -> Envelope:
+def fit(posterior: Posterior, start: Start, rng: Rng) -> Envelope:
     """Fit an envelope. If none is sound, tune local moves to be cycled with the best."""
-    if problem.is_noisy:
-        # Long stays are then the noise's doing, and local moves would suffer them too.
-        noisy = fit_noisy(problem, rng)
-        is_reached = noisy.plan.unreached_mass <= problem.effort.poor_mass
-        return frozen(noisy if is_reached else with_local_moves(problem, noisy, rng))
-    if isinstance(problem.head_start, Emulated):
-        problem = replace(problem, head_start=problem.head_start.base)
-    best = _best(problem, rng)
+    best = best_candidate(posterior, start, rng)
     if best is None or best.is_poor:
-        best = with_local_moves(problem, best, rng)
-    return frozen(best)
+        return Envelope.of(with_local_moves(posterior, start, best, rng))
+    return Envelope.of(screened(best, rng))
 
 
-def _best(problem: Problem, rng: Rng) -> Fit | None:
+def best_candidate(posterior: Posterior, start: Start, rng: Rng) -> Candidate | None:
+    """Return the first candidate that is good, or else the best of them all."""
     best = None
-    for candidate in _candidates(problem, rng):
-        _log.debug("candidate: %s, %s", type(candidate.density).__name__, candidate.plan)
+    for candidate in _candidates(posterior, start, rng):
+        _log.debug("candidate: %s, %s", candidate.density, candidate.forecast)
         best = min(best or candidate, candidate, key=lambda option: option.rank)
         if best.is_good:
             break
     return best
 
 
-def _candidates(problem: Problem, rng: Rng) -> Iterator[Fit]:
-    """Yield fits by structure and then of all coordinates, unless Laplace's method will do."""
-    effort, start = problem.effort, None
-    # An emulator is searched for modes only where it was learned, so a true search comes first.
-    if problem.size <= effort.small_size and (problem.runs_user_code or not problem.is_nested):
-        start = explore(problem, rng)
+def _candidates(posterior: Posterior, start: Start, rng: Rng) -> Iterator[Candidate]:
+    """Yield a candidate through each reduction, easiest first, and then one for all coordinates."""
+    findings = search(posterior, start, rng) if _is_searched_first(posterior) else None
     is_covered = False
-    if start is None or _wants_structure(start):
-        for candidate in _structured(problem, rng):
-            if start is not None:
-                # The exploration is a witness too: it may have seen mass that a structure misses.
-                gap = start.pool.log_evidence - candidate.plan.log_evidence
-                missed = -np.expm1(-max(gap - 4 / np.sqrt(start.pool.size) - 0.02, 0))
-                candidate = replace(candidate, plan=candidate.plan.missing(missed))
-            is_covered |= not candidate.is_poor
+    if posterior.structure is not None and (findings is None or _wants_reduction(findings, rng)):
+        for option in _options(posterior, start, rng):
+            with _may_fail(posterior):
+                for candidate in _through(option.prepare(), rng):
+                    candidate = candidate if findings is None else _checked(candidate, findings)
+                    is_covered |= not candidate.is_poor
+                    yield candidate
+    if posterior.size > (SMALL_SIZE if is_covered else JOINT_SIZE):
+        return
+    findings = findings or search(
+        posterior, start, rng, may_temper=not _has_cheaper_moves(posterior)
+    )
+    if findings is not None and findings.symmetric is not None:
+        yield from _through(one_labelling(findings, rng), rng)
+    elif findings is not None:
+        yield refine(findings, rng)
+
+
+def _through(reduction: Reduction | None, rng: Rng) -> Iterator[Candidate]:
+    """Fit the inner posterior, lift it, audit it on the true π, and improve it while it can be."""
+    while reduction is not None:
+        inner = best_candidate(reduction.inner, reduction.start, rng) if reduction.inner else None
+        if (lift := reduction.lift(inner, rng)) is None:
+            return
+        found = audit(lift.posterior, lift.proposal, lift.log_evidence + 1, lift.audit_plan, rng)
+        if (candidate := reduction.price(lift, found, rng)) is not None:
             yield candidate
-    if problem.size <= (effort.small_size if is_covered else effort.joint_size):
-        # Among many coordinates, a tempered population teaches less than Hamiltonian moves do.
-        start = start or explore(problem, rng, tempers=not _has_cheaper_moves(problem))
-        if start is not None:
-            candidate, draft = refine(start, rng)
-            yield screened(candidate, draft, start.pool, rng)
+        reduction = reduction.improve(lift, found, rng)
 
 
-def _wants_structure(start: Exploration) -> bool:
-    problem = start.problem
-    mismatch = forecast(problem, start.pool, start.draft.density).mismatch
-    is_simple = start.is_gaussian and mismatch < 2 * problem.effort.nearly_gaussian
-    return start.modes == 1 and not is_simple
+def _options(posterior: Posterior, start: Start, rng: Rng) -> list[Option]:
+    options = []
+    for find in REDUCTIONS:
+        with _may_fail(posterior):
+            options += find(posterior, start, rng)
+    return sorted(options, key=lambda option: option.difficulty)
 
 
-def _has_cheaper_moves(problem: Problem) -> bool:
-    is_large = problem.size > problem.effort.tempered_size and not problem.space.is_integer.any()
-    return is_large and problem.has_gradient
-
-
-def _structured(problem: Problem, rng: Rng) -> Iterator[Fit]:
-    # Among few coordinates, only the structure that spares the user's code repays its calls.
-    is_spared = problem.runs_user_code and problem.size <= problem.effort.tempered_size
-    structures: list[Structure] = [partial(population, _best), *(() if is_spared else STRUCTURES)]
-    found = [_guarded(problem, partial(structure, problem, rng)) or [] for structure in structures]
-    for proposal in sorted(chain(*found), key=lambda proposal: proposal.difficulty):
-        if (candidate := _guarded(problem, proposal.fit)) is not None:
-            yield candidate
-
-
-def _guarded(problem: Problem, attempt: Callable[[], T]) -> T | None:
-    """Return None if a structure fails: that may be its own fault, and not the model's."""
+@contextmanager
+def _may_fail(posterior: Posterior) -> Iterator[None]:
+    """Pass over a reduction that meets a fault, if that may be its own and not the model's."""
     try:
-        return attempt()
-    except (ModelError, LinAlgError) if problem.runs_user_code else Exception as error:  # noqa: B030
-        is_last_word = problem.size > problem.effort.joint_size
-        if isinstance(
-            error, (BudgetError, ImproperPosteriorError) if is_last_word else BudgetError
-        ):
+        yield
+    except (ModelError, LikelihoodError, np.linalg.LinAlgError) as error:
+        # A reduction reads terms where the prior is zero, but never calls the user's code there.
+        is_users = isinstance(error, LikelihoodError) and posterior.runs_user_code
+        # No other fit would confirm this.
+        is_last_word = isinstance(error, ImproperPosteriorError) and posterior.size > JOINT_SIZE
+        if is_users or is_last_word:
             raise
-        _log.debug("a structure proposes nothing", exc_info=True)
-        return None
+        _log.debug("a reduction does not hold", exc_info=True)
 
 
-def frozen(chosen: Fit) -> Envelope:
-    """Return a fit as an envelope."""
-    problem, plan = chosen.problem, chosen.plan
-    report = FitReport(
-        evaluations=0,
-        modes=chosen.modes,
-        search_complete=chosen.search_complete,
-        log_evidence=plan.log_evidence,
-        trials_per_draw=plan.trials,
-        autocorrelation_time=plan.autocorrelation_time,
-        unreached_mass=plan.unreached_mass,
-        normaliser_mcse=chosen.normaliser_mcse,
-    )
-    centre = np.zeros(problem.size) if problem.angle_centre is None else problem.angle_centre
-    landmarks = np.column_stack(chosen.draws)[:LANDMARKS]
-    return Envelope(
-        problem.space,
-        chosen.density,
-        plan.log_c,
-        report,
-        centre,
-        landmarks,
-        chosen.path,
-        chosen.move,
-    )
+def _is_searched_first(posterior: Posterior) -> bool:
+    """Say whether to see first if Laplace's method will do. A hierarchy's funnel rules that out."""
+    is_nested = posterior.structure is not None and posterior.structure.is_nested
+    # An emulator is searched only where it was learned, so the true π is searched even then.
+    return posterior.size <= SMALL_SIZE and (posterior.runs_user_code or not is_nested)
+
+
+def _wants_reduction(findings: Findings, rng: Rng) -> bool:
+    if findings.symmetric is not None or findings.report.modes > 1:
+        return False
+    trials_per_ess = Learner(findings, rng).forecast.trials_per_ess
+    return not findings.is_gaussian or trials_per_ess >= 2 * NEARLY_GAUSSIAN
+
+
+def _has_cheaper_moves(posterior: Posterior) -> bool:
+    """Say whether Hamiltonian moves would teach more than a tempered population."""
+    return posterior.size > TEMPERED_SIZE and not posterior.has_integers and posterior.has_gradient
+
+
+def _checked(candidate: Candidate, findings: Findings) -> Candidate:
+    """Count as unreached any mass that a search of all coordinates saw, and a reduction did not."""
+    pool, forecast = findings.pool, candidate.forecast
+    error = EVIDENCE_SIGMAS / np.sqrt(pool.size) + EVIDENCE_NATS
+    gap = max(pool.log_evidence - forecast.log_evidence - error, 0)
+    return replace(candidate, forecast=forecast.missing(-np.expm1(-gap)))

@@ -1,88 +1,67 @@
-"""Envelopes and constants that come from the user or from an earlier fit."""
+"""Envelopes, constants and starting points that come from the user."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from pymc_rdim.densities.conditioned import Conditioned
-from pymc_rdim.densities.mixture import Density
+from pymc_rdim.budgets import DRAW_SECONDS, JOINT_SIZE, Allowance
+from pymc_rdim.densities.pool import Pool
 from pymc_rdim.densities.student.density import StudentT
 from pymc_rdim.densities.student.fit import fit_student
 from pymc_rdim.errors import ModelError
-from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.fit.audit import cover, witness
-from pymc_rdim.fit.candidate import Fit
-from pymc_rdim.fit.envelope import Envelope
-from pymc_rdim.fit.fit import frozen
-from pymc_rdim.fit.forecast import UNREACHED, Plan, choose_constant
-from pymc_rdim.fit.noisy import excess, unreached_mass
-from pymc_rdim.fit.pool import Pool
-from pymc_rdim.fit.refusals import refuse_uncovered
+from pymc_rdim.exact.proposals import Density
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.fit.envelope import LANDMARKS, Envelope
+from pymc_rdim.learning.audit import audit, plan_from_pool, without_luck
+from pymc_rdim.learning.candidate import Candidate
+from pymc_rdim.learning.forecast import UNREACHED, Forecast, Pricing, Visits, choose_constant
+from pymc_rdim.learning.refine import patch_around
 from pymc_rdim.numerics import Array, Rng, flattened, normalise
-from pymc_rdim.reductions.emulator.density import Emulated
-from pymc_rdim.reductions.latent.density import LatentGaussian, Regional
-from pymc_rdim.reductions.states.density import States
-from pymc_rdim.search.climb import climb
-from pymc_rdim.search.modes import NEGLIGIBLE, Peak
+from pymc_rdim.search.peaks.climb import climb
+from pymc_rdim.search.peaks.survey import NEGLIGIBLE, Peak, first_frame
+from pymc_rdim.search.refusals import refuse_uncovered
+from pymc_rdim.search.start import SearchReport
 
 MOST_TRIALS = 2e4  # A constant that needs more trials than this for a draw is refused.
+TRIALS, TRIAL_FLOATS, ATTEMPTS = Allowance(0.05, 200, 20_000), 2e6, 5
+LEAST_AUDITED = 9  # Trials with positive density, to start walkers from.
+BASE_SHAPED, SHAPED_PER_COORDINATE = 30, 4  # Effective trials, to fit those walkers' frame to.
+# A point this many nats below the landmarks is among the draws, and one so much lower still has mass.
+TYPICAL_DEPTH, MASSLESS_DEPTH = 2, 10
+PEAK_DF = 10
 
 
-def assess(problem: Problem, density: Density, log_c: float | None, rng: Rng) -> Envelope:
-    """Check the user's own h, hear the witness on it, and choose c if they gave none."""
-    refuse_uncovered(problem, density, rng)
-    pool = Pool(problem, rng)
-    count = problem.affordable(0.05, 200, min(20_000, 2e6 / problem.size))
-    if not any(pool.add(density, count) for _ in range(5)):
+def assess(posterior: Posterior, density: Density, log_c: float | None, rng: Rng) -> Envelope:
+    """Check and audit the user's own h, and choose c if they gave none."""
+    refuse_uncovered(posterior, density, rng)
+    pool, proposal = Pool(posterior, rng), density.proposal(posterior)
+    count = max(TRIALS.least, min(TRIALS.at(posterior.cost), int(TRIAL_FLOATS / posterior.size)))
+    if not any(pool.add(density, int(count)) for _ in range(ATTEMPTS)):
         raise ModelError(
-            f"None of {5 * count:,} trials from the envelope has positive density, so the inner "
-            "loop would keep nothing. Move the envelope to where the posterior is, or leave "
+            f"None of {ATTEMPTS * count:,.0f} trials from the envelope has positive density, so the "
+            "inner loop would keep nothing. Move the envelope to where the posterior is, or leave "
             "envelope= out."
         )
 
-    def planned() -> Plan:
-        ratios = pool.logp - pool.log_density(density)
-        seconds = problem.cost + density.cost, problem.effort.draw_seconds
-        return choose_constant(
-            ratios, normalise(pool.log_weights), pool.log_evidence, *seconds, log_c
-        )
+    def trials() -> Visits:
+        return Visits(pool.x, pool.logp - pool.log_density(density), normalise(pool.log_weights))
 
-    # The question is what h cannot reach at any sensible c, not what a low c leaves to the outer
-    # test.
-    level = max(planned().log_c, pool.log_evidence + 1)
-    if len(pool.x) > 8 and problem.size <= problem.effort.joint_size:
-        least = min(30 + 4 * problem.size, len(pool.x) / 2)
+    def forecast() -> Forecast:
+        pricing = Pricing(posterior.cost + density.cost, DRAW_SECONDS)
+        return choose_constant(trials(), pool.log_evidence, pricing, log_c)
+
+    # The question is what h cannot reach at any sensible c, not what a low c leaves to the outer test.
+    level = max(forecast().log_c, pool.log_evidence + 1)
+    if len(pool.x) >= LEAST_AUDITED and posterior.size <= JOINT_SIZE:
+        least = min(BASE_SHAPED + SHAPED_PER_COORDINATE * posterior.size, len(pool.x) / 2)
         shape = fit_student(pool.x, flattened(pool.log_weights, least)[0])
-        strays = witness(problem, density, level, pool, shape, False, rng).strays
-        if len(strays):
-            pool.add(cover(strays, shape), count // 2)
-    unreached = unreached_mass(problem, density, level, pool)
-    plan = replace(planned(), unreached_mass=unreached).resting_on(pool.size)
-    return with_constant(frozen(Fit(problem, density, plan, pool.draws(8, rng))), log_c)
-
-
-def bound(envelope: Envelope, problem: Problem) -> Envelope:
-    """Give a conditional that is worked out from the model the problem's own."""
-    density = envelope.density
-    if isinstance(density, Emulated):
-        assert problem.subjects is not None
-        cheap = problem.subjects.emulated(density.emulator)
-        cheap = replace(cheap, angle_centre=problem.angle_centre)
-        base = bound(replace(envelope, density=density.base), cheap).density
-        return replace(envelope, density=replace(density, base=base, model=cheap))
-    if not isinstance(density, Conditioned):
-        return envelope
-    conditional = density.conditional
-    if isinstance(conditional, States):
-        conditional = replace(conditional, model=problem.terms)
-    elif isinstance(conditional, LatentGaussian):
-        conditional = replace(conditional, model=problem.split_at(density.shared))
-    elif isinstance(conditional, Regional):
-        model = problem.split_at(density.shared)
-        conditional = replace(
-            conditional, parts=tuple(replace(p, model=model) for p in conditional.parts)
-        )
-    return replace(envelope, density=replace(density, conditional=conditional))
+        plan = plan_from_pool(posterior, pool, shape, is_thorough=False, rng=rng)
+        if len(outliers := audit(posterior, proposal, level, plan, rng).outliers):
+            pool.add(patch_around(outliers, shape), int(count) // 2)
+    unreached = without_luck(posterior, proposal, trials(), level, rng).unreached_mass(level)
+    final = replace(forecast(), unreached_mass=unreached).resting_on(pool.size)
+    candidate = Candidate(posterior, density, final, pool.draws(2 * LANDMARKS, rng), SearchReport())
+    return with_constant(Envelope.of(candidate), log_c)
 
 
 def with_constant(envelope: Envelope, log_c: float | None) -> Envelope:
@@ -102,25 +81,23 @@ def with_constant(envelope: Envelope, log_c: float | None) -> Envelope:
     return replace(envelope, log_c=log_c, report=report)
 
 
-def reveals_mass(problem: Problem, envelope: Envelope, hint: Array) -> bool:
+def reveals_mass(posterior: Posterior, envelope: Envelope, hint: Array) -> bool:
     """Say whether climbing from a point leads to mass that the envelope does not reach."""
-    level = envelope.landmarks[:, -1].min() - 2
+    level = envelope.landmarks[:, -1].min() - TYPICAL_DEPTH
 
     def log_weight(x: Array, logp: Array) -> Array:
-        x = problem.space.wrapped(x, envelope.angle_centre)
-        return logp - envelope.density.log_density(x) - envelope.log_c
+        return logp - envelope.density.log_density(posterior.wrapped(x)) - envelope.log_c
 
-    x, logp = hint[None], problem.log_density(hint[None])
-    if not np.isfinite(logp[0]):
-        return False
-    if problem.is_noisy:
-        x = problem.space.wrapped(x, envelope.angle_centre)
-        logp = excess(problem, envelope.density, x) + envelope.density.log_density(x)
-    elif not problem.space.is_integer.any() and problem.size <= problem.effort.joint_size:
-        frame = np.diag(0.1 * problem.reference.scale)
-        end = climb(problem, x, logp, frame, lambda x, h: (h > level) & (log_weight(x, h) < 1))
+    def is_known(x: Array, logp: Array) -> Array:
+        return (logp > level) & (log_weight(x, logp) < 1)
+
+    x = posterior.wrapped(hint[None])
+    logp, floor = posterior.steady_log_density(x), level - MASSLESS_DEPTH
+    can_climb = posterior.size <= JOINT_SIZE and not (posterior.is_noisy or posterior.has_integers)
+    if np.isfinite(logp[0]) and can_climb:
+        end = climb(posterior, x, logp, first_frame(posterior), is_known)
         x, logp = end.x, end.logp
         if end.regular[0]:
-            peak = Peak(logp[0], StudentT.from_frame(x[0], end.frame[0], 10), True)
-            level = -np.inf if peak.log_mass > envelope.report.log_evidence - NEGLIGIBLE else np.inf
-    return bool(logp[0] > level - 10 and log_weight(x, logp)[0] > np.log(UNREACHED))
+            peak = Peak(logp[0], StudentT.from_frame(x[0], end.frame[0], PEAK_DF), True)
+            floor = -np.inf if peak.log_mass > envelope.report.log_evidence - NEGLIGIBLE else np.inf
+    return bool(logp[0] > floor and log_weight(x, logp)[0] > np.log(UNREACHED))

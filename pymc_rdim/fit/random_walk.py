@@ -4,13 +4,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_rdim.budgets import JOINT_SIZE
 from pymc_rdim.densities.mixture import Mixture
 from pymc_rdim.densities.student.fit import refit_modes, responsibilities, students_of
-from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.fit.first_round import explore, first_round
-from pymc_rdim.fit.learn import refit
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.learning.candidate import KEPT_DRAWS
+from pymc_rdim.learning.learner import Learner
 from pymc_rdim.numerics import Array, Rng, flattened, resample
+from pymc_rdim.search.findings import search
+from pymc_rdim.search.first_round import first_round
+from pymc_rdim.search.peaks.survey import first_frame
+from pymc_rdim.search.start import Start
 
+# Effective trials for each coordinate that are enough for a covariance, if cheap and if costly.
+ENOUGH_TRIALS, ENOUGH_COSTLY_TRIALS, MOST_ROUNDS = 40, 10, 3
+LEAST_TRIALS, LEAST_MODE = 4, 1e-3
 JUMP_SHARE = 0.2
 
 
@@ -49,23 +57,25 @@ class WalkStart:
         return x - self.means[responsibilities(self.modes, x).argmax(axis=0)]
 
 
-def find_start(problem: Problem, rng: Rng) -> WalkStart:
+def find_start(posterior: Posterior, rng: Rng) -> WalkStart:
     """Use the first stage of the envelope's fit: the modes, and trials around them."""
-    nothing = np.empty((0, problem.size)), np.empty(0)
-    if problem.size > problem.effort.joint_size:
-        return WalkStart(np.diag(0.1 * problem.reference.scale), 0.0, None, *nothing)
-    start = explore(problem, rng)
-    problem, pool, draft = start.problem, start.pool, start.draft
-    for turn in range(3):
-        if pool.size > 40 * problem.size or (problem.is_costly and pool.size > 10 * problem.size):
-            break
-        draft = refit(problem, draft, pool, turn, shaping=None, is_hard=False)
-        pool.add(draft.density, first_round(problem, draft))
-    weights, _ = flattened(pool.log_weights, min(4 * problem.size, len(pool.x) / 2))
-    modes = refit_modes(draft.modes, pool.x, weights)
-    modes = Mixture.of((w, mode) for w, mode in modes.parts() if w > 1e-3)
-    rows = rng.permutation(resample(weights, 64, rng))
-    centre = problem.angle_centre
+    nothing = np.empty((0, posterior.size)), np.empty(0)
+    is_searched = posterior.size <= JOINT_SIZE
+    if not is_searched or (findings := search(posterior, Start.of(posterior), rng)) is None:
+        return WalkStart(first_frame(posterior), 0.0, None, *nothing)
+    posterior, pool = findings.posterior, findings.pool
+    if findings.symmetric is not None:
+        pool.add(findings.mixture.density, first_round(posterior, findings.mixture))
+    learner = Learner(findings, rng, families=())
+    learner.most_rounds = MOST_ROUNDS
+    enough = ENOUGH_COSTLY_TRIALS if posterior.is_costly else ENOUGH_TRIALS
+    if pool.size <= enough * posterior.size:
+        learner.learn()
+    weights, _ = flattened(pool.log_weights, min(LEAST_TRIALS * posterior.size, len(pool.x) / 2))
+    modes = refit_modes(learner.mixture.modes, pool.x, weights)
+    modes = Mixture.of((w, mode) for w, mode in modes.parts() if w > LEAST_MODE)
+    rows = rng.permutation(resample(weights, KEPT_DRAWS, rng))
+    centre = posterior.angle_centre
     return WalkStart(
         students_of(modes)[int(modes.weights.argmax())].factor,
         pool.size,

@@ -11,7 +11,7 @@ from pytensor.graph.traversal import ancestors
 
 from pymc_rdim.backend.rearranging.sums import added
 from pymc_rdim.errors import ModelError
-from pymc_rdim.exact.space import Space
+from pymc_rdim.exact.target.space import Space
 from pymc_rdim.model.draws import RandomFunction, drawer, shape_of
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array, Rng

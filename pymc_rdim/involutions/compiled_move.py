@@ -12,7 +12,7 @@ from pytensor.graph.traversal import ancestors
 from pymc_rdim.backend.graph import Simplifier
 from pymc_rdim.backend.rearranging.sums import added, total
 from pymc_rdim.errors import LikelihoodError
-from pymc_rdim.exact.space import Space
+from pymc_rdim.exact.target.space import Space
 from pymc_rdim.involutions.involution import MoveGraph
 from pymc_rdim.model.evaluation.failures import describe_failure
 from pymc_rdim.model.target import Target

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from math import log
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,13 @@ from pymc_rdim.backend.graph import Simplifier, prepare, static_size
 from pymc_rdim.backend.program import Program
 from pymc_rdim.errors import ModelError
 from pymc_rdim.exact.kernels import involutive
-from pymc_rdim.exact.space import Space
+from pymc_rdim.exact.target.space import Space
 from pymc_rdim.involutions.auxiliary import Auxiliary
 from pymc_rdim.involutions.jacobian import log_jacobian
-from pymc_rdim.model.posterior import as_problem
+from pymc_rdim.model.posterior import as_posterior
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
-from pymc_rdim.search.modes import scatter
+from pymc_rdim.search.probes import scatter
 
 PROBES = 200  # States at which the user's claims are checked.
 AT_START = 8  # Candidates at the initial point itself, each with another z.
@@ -207,11 +208,17 @@ class Involution:
     def _probes(self) -> Array:
         """Return the start and other states that the prior allows; the likelihood is not called."""
         target, rng = self._target, np.random.default_rng(0)
-        problem = as_problem(target)
-        spread = problem.reference.scale * np.exp(rng.uniform(*np.log(SPREADS), (PROBES, 1)))
-        near = problem.starts + spread * rng.standard_normal((PROBES, problem.size))
+        posterior = as_posterior(target)
+        spread = posterior.rough_prior.scale * np.exp(
+            rng.uniform(*map(log, SPREADS), size=(PROBES, 1))
+        )
+        near = posterior.initial_point + spread * rng.standard_normal((PROBES, posterior.size))
         x = np.concatenate(
-            [problem.starts.repeat(AT_START, axis=0), near, scatter(problem, rng, PROBES)]
+            [
+                posterior.initial_point[None].repeat(AT_START, axis=0),
+                near,
+                scatter(posterior, rng, PROBES),
+            ]
         )
         allowed = target.prior_allows(x)
         allowed[0] = True

@@ -1,84 +1,78 @@
-"""A target as the fit sees it."""
+"""A target as a `Posterior`: all that the fit and the chain know of the model."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
-from pytensor.graph.traversal import ancestors
 
+from pymc_rdim.budgets import MOST_HYPERPARAMETERS
 from pymc_rdim.errors import ModelError
-from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.fit.budgets import Effort
-from pymc_rdim.fit.refusals import refuse_noise
-from pymc_rdim.model.priors.rough_prior import prior_draws, reference_density
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.model.priors.kinds import is_hierarchical
+from pymc_rdim.model.priors.rough_prior import prior_draws, rough_prior
 from pymc_rdim.model.structure import GraphSplit, Pieces, splits
+from pymc_rdim.model.subjects import GraphSubjects
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
 
+COSTING_POINTS = 64
 
-def as_problem(
-    target: Target,
-    hints: Sequence[Array] = (),
-    announce: Callable[[str], None] = lambda stage: None,
-    effort: Effort | None = None,
-) -> Problem:
-    """Describe a target to the fit, with the initial point and the hints as starts."""
+
+def as_posterior(target: Target) -> Posterior:
+    """Describe a target."""
     start = target.space.flatten(target.point)
     if not np.isfinite(start).all():
         raise ModelError(
             f"The initial value of {target.space.owners(~np.isfinite(start))} is not finite. "
             "Give it an initval inside its support."
         )
-    draws = prior_draws(target)
-    reference, unbounded = reference_density(target, start, draws)
+    prior = rough_prior(target, start, prior_draws(target))
     # The cost is known only once some point has reached the likelihood.
     if not np.isfinite(target.log_density(start[None])[0]) and not target.is_opaque:
-        target.log_density(reference.sample(np.random.default_rng(0), 64))
-    starts = np.array([start, *(hint for hint in hints if np.isfinite(hint).all())])
-    return Problem(
+        target.log_density(prior.sample(np.random.default_rng(0), COSTING_POINTS))
+    return Posterior(
         evaluate=target.log_density,
         space=target.space,
-        reference=reference,
-        starts=starts,
+        rough_prior=prior,
+        initial_point=start,
         cost=target.cost,
         call_cost=target.call_cost,
-        unbounded=unbounded,
-        prior_draws=draws,
-        partial_hints=tuple(h for h in hints if np.isnan(h).any() and np.isfinite(h).any()),
-        is_nested=_is_nested(target),
-        value_and_gradient=target.value_and_gradient,
-        terms=Pieces(target),
-        splits=partial(splits, target, Effort.shared_size),
-        split_at=partial(GraphSplit, target),
+        differentiate=target.value_and_gradient,
+        # An estimate is unbiased only as a whole.
+        structure=None if target.noisy else GraphStructure(target),
         runs_user_code=target.is_opaque,
-        effort=effort or Effort(),
-        announce=announce,
+        is_noisy=bool(target.noisy),
     )
 
 
-def _is_nested(target: Target) -> bool:
-    symbols = {target.symbols[variable] for variable in target.variables}
-    for variable, shape in zip(target.variables, target.space.shapes, strict=True):
-        term = target.terms.get(target.model.values_to_rvs[variable])
-        if shape and term is not None and len(symbols & set(ancestors([term]))) > 1:
-            return True
-    return False
+class GraphStructure:
+    """The ways to take a target apart that its graph shows."""
 
+    def __init__(self, target: Target) -> None:
+        self._target, self._pieces = target, Pieces(target)
 
-def check_repeatable(target: Target, problem: Problem, x: Array) -> None:
-    """Raise if the user's code gives different answers at the first of these points it allows."""
-    if not target.is_opaque:
-        return
+    @property
+    def is_nested(self) -> bool:
+        """Whether some vector's prior depends on another variable."""
+        return is_hierarchical(self._target.model, self._target.variables)
 
-    def afresh(points: Array) -> Array:
-        # A nudge does not change an integer, so recall would hide the noise.
-        target.evaluator.forgetful = bool(target.space.is_integer.any())
-        try:
-            return problem.log_density(points)
-        finally:
-            target.evaluator.forgetful = False
+    @cached_property
+    def subjects(self) -> GraphSubjects | None:
+        """The calls to the user's code, if they are a population's."""
+        target = self._target
+        if not target.is_opaque or target.fault or target.others:
+            return None
+        subjects = GraphSubjects(target, as_posterior)
+        return subjects if subjects.is_population else None
 
-    for point in x:
-        (logp,) = problem.log_density(point[None])
-        if np.isfinite(logp):
-            return refuse_noise(problem, point, logp, afresh)
+    def terms(self, x: Array) -> Array:
+        """Return the elementwise terms of the log density, with shape (row, term)."""
+        return self._pieces(x)
+
+    def splits(self) -> Sequence[GraphSplit]:
+        """Return the ways to see the model as φ and a latent θ."""
+        return splits(self._target, MOST_HYPERPARAMETERS)
+
+    def split_at(self, hyperparameters: Array) -> GraphSplit:
+        """Return the split with φ at these coordinates."""
+        return GraphSplit(self._target, hyperparameters)

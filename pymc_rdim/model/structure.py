@@ -193,7 +193,7 @@ class GraphSplit:
 
     def __init__(self, target: Target, shared: Array) -> None:
         space = target.space
-        self._target, self.shared = target, shared
+        self._target, self.hyperparameters = target, shared
         self.latent = np.setdiff1d(np.arange(space.size), shared)
         self._places = {
             target.symbols[v]: where
@@ -267,7 +267,7 @@ class GraphSplit:
 
     def _values(self, shared: Array, latent: Array) -> list[Array]:
         x = np.empty((len(shared), self._target.space.size))
-        x[:, self.shared], x[:, self.latent] = shared, latent
+        x[:, self.hyperparameters], x[:, self.latent] = shared, latent
         return self._target.space.split(x)
 
     def _unflattened(self, rows: Array) -> list[Array]:

@@ -1,7 +1,6 @@
 """A model that calls the user's code once for each subject, and its copy with an emulator."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from math import prod
 from typing import NoReturn
@@ -24,10 +23,9 @@ from pymc_rdim.backend.graph import (
 )
 from pymc_rdim.calls.evaluator import Evaluator
 from pymc_rdim.errors import ModelError
-from pymc_rdim.exact.posterior import Problem
+from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.model.crosscheck import Crosscheck
 from pymc_rdim.model.noise import is_only_added
-from pymc_rdim.model.posterior import as_problem
 from pymc_rdim.model.target import Evaluable, Target
 from pymc_rdim.numerics import Array
 from pymc_rdim.reductions.emulator.density import Emulator
@@ -38,8 +36,8 @@ MIN_SUBJECTS, MAX_ARGUMENTS, MAX_RESULTS = 3, 14, 100_000
 class GraphSubjects:
     """The calls in a target's graph, as tables with a row for each call, padded with zeros."""
 
-    def __init__(self, target: Target, problem: Problem) -> None:
-        self._target, self._problem = target, problem
+    def __init__(self, target: Target, describe: Callable[[Target], Posterior]) -> None:
+        self._target, self._describe = target, describe
         self._terms = list(target.terms.values())
         self._nodes = [node for node in toposort(self._terms) if is_opaque(core_op(node))]
 
@@ -62,7 +60,7 @@ class GraphSubjects:
             return False
         (count, arguments), (_, results) = map(_padded_shape, zip(*self._tables, strict=True))
         is_small = arguments <= MAX_ARGUMENTS and count * results <= MAX_RESULTS
-        return count >= MIN_SUBJECTS and is_small and 2 * arguments <= self._problem.size
+        return count >= MIN_SUBJECTS and is_small and 2 * arguments <= self._target.space.size
 
     @cached_property
     def is_added(self) -> bool:
@@ -83,8 +81,8 @@ class GraphSubjects:
         arguments, results = self._program(values, target.context)
         return np.moveaxis(arguments, 0, 2), np.moveaxis(results, 0, 2)
 
-    def emulated(self, emulator: Emulator) -> Problem:
-        """Return the problem with the emulator's results in place of the calls'."""
+    def emulated(self, emulator: Emulator) -> Posterior:
+        """Return the posterior with the emulator's results in place of the calls'."""
         arguments = _padded([arguments for arguments, _ in self._tables])
         results, swaps, start = _emulation(emulator)(arguments), {}, 0
         for node, (_, own) in zip(self._nodes, self._tables, strict=True):
@@ -92,10 +90,7 @@ class GraphSubjects:
             part = results[start : start + count, :width].reshape(output.type.shape)
             swaps[output], start = part.astype(output.dtype), start + count
         terms = Simplifier(rule=gathered)(rebuilt(self._terms, swaps=swaps))
-        twin = _Emulated(self._target, terms)
-        problem = self._problem
-        emulated = as_problem(twin, list(problem.starts[1:]), problem.announce, problem.effort)
-        return replace(emulated, announce=lambda stage: None)
+        return self._describe(_Emulated(self._target, terms))
 
 
 def _emulation(emulator: Emulator) -> BatchOp:

@@ -16,19 +16,21 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_rdim.backend.graph import calls_user_code
-from pymc_rdim.densities.mixture import Density
 from pymc_rdim.errors import ImproperPosteriorError, ModelError
+from pymc_rdim.exact.proposals import Density
+from pymc_rdim.exact.target.rough_prior import RoughPrior
 from pymc_rdim.fit.fit import fit
-from pymc_rdim.model.posterior import as_problem
+from pymc_rdim.model.posterior import as_posterior
 from pymc_rdim.model.priors import laws
 from pymc_rdim.model.priors.kinds import is_imputed
-from pymc_rdim.model.priors.rough_prior import reference_density
+from pymc_rdim.model.priors.rough_prior import rough_prior
 from pymc_rdim.model.target import Target
 from pymc_rdim.normalising import domains
 from pymc_rdim.normalising.constants import ROUNDING_ERROR, Gap
 from pymc_rdim.normalising.known import known_constant
 from pymc_rdim.normalising.validity import Validity
 from pymc_rdim.numerics import Array, Rng, log_sum_exp, normalise
+from pymc_rdim.search.start import Start
 
 WANTED_ERROR = 0.002  # In nats: about the error of an evidence from 4,000 draws.
 MAX_ERROR = 0.05  # Past this, an estimate's error is itself in doubt.
@@ -94,16 +96,16 @@ def _gaps(found: dict[Variable, _Constant]) -> dict[str, Gap]:
 
 def _fitted_sampler(part: Target, rng: Rng) -> tuple[Sampler, float]:
     """Fit an envelope to some priors; return its sampler, and the error that no draw shows."""
-    problem = as_problem(part)
-    envelope = fit(problem, rng)
-    problem, report = replace(problem, angle_centre=envelope.angle_centre), envelope.report
+    posterior = as_posterior(part)
+    envelope = fit(posterior, Start.of(posterior), rng)
+    posterior, report = replace(posterior, angle_centre=envelope.angle_centre), envelope.report
     error = np.hypot(report.normaliser_mcse, report.unreached_mass)
-    sampler = _sampler(part, problem.log_density, envelope.density, rng)
+    sampler = _sampler(part, posterior.log_density, envelope.density, rng)
     return sampler, float(error) if report.search_complete else np.inf
 
 
 def _sampler(
-    part: Target, log_density: Callable[[Array], Array], proposal: Density, rng: Rng
+    part: Target, log_density: Callable[[Array], Array], proposal: Density | RoughPrior, rng: Rng
 ) -> Sampler:
     def draw(count: int) -> tuple[Array, Array]:
         x = part.space.rounded(proposal.sample(rng, count))
@@ -202,7 +204,7 @@ class _Estimator:
         part, is_valid = self._part(above, self._target.point), Validity(self._target, rv)
         count = int(np.clip(SCREEN_SECONDS / (is_valid.cost + part.cost), *SCREEN_DRAWS))
         rng = np.random.default_rng(0)
-        rough, _ = reference_density(part, part.space.flatten(part.point))
+        rough = rough_prior(part, part.space.flatten(part.point))
         x, log_weights = _sampler(part, part.log_density, rough, rng)(count)
         weights = normalise(log_weights)
         ess = 1 / float(weights @ weights)

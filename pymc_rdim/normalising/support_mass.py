@@ -13,7 +13,7 @@ from pymc.logprob.transforms import IntervalTransform, LogOddsTransform, LogTran
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RandomVariable
 
-from pymc_rdim.exact.space import integer_range
+from pymc_rdim.exact.target.space import integer_range
 from pymc_rdim.model.priors import laws
 from pymc_rdim.model.priors.laws import fixed_value
 from pymc_rdim.numerics import Array

@@ -14,6 +14,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import toposort
 
 from pymc_rdim.backend.graph import Simplifier
+from pymc_rdim.backend.program import NANOSECOND
 from pymc_rdim.model.priors.laws import has_own_logp, law_of, nested
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
@@ -38,7 +39,7 @@ class Validity:
             logp = pt.switch(pt.as_tensor(condition), logp, np.nan)
         self._program = target.program(target.prepare([logp]))
         self({})  # A program knows its cost once it has run.
-        self.cost = 1e-9 * self._program.cost
+        self.cost = NANOSECOND * getattr(self._program, "cost", np.inf)
 
     def __call__(self, columns: Mapping[str, Array]) -> Array:
         """Judge rows of some variables' values, with the rest at their initial values."""

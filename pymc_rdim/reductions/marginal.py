@@ -1,245 +1,248 @@
-"""Envelopes h(φ) h(θ | φ): a structure integrates θ out, and the one loop fits what is left."""
+"""What the reductions share that integrate θ out, to leave the posterior of hyperparameters φ.
+
+Their envelope is h(φ) h(θ | φ). The integral may be approximate, and its small errors add up over a
+long θ. But one whole trial's W given φ is an unbiased estimate of π(φ), so the loop goes on with those.
+"""
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from pymc_rdim.densities import features as kinds
+from pymc_rdim.budgets import DRAW_SECONDS, TEMPERED_SIZE, Allowance
 from pymc_rdim.densities.conditioned import Conditioned
-from pymc_rdim.densities.features import ONE, Atoms, Regression, atom
-from pymc_rdim.densities.mixture import Density, Mixture
-from pymc_rdim.densities.regression import least_squares, select
-from pymc_rdim.densities.student.density import Independent
+from pymc_rdim.densities.defensive import DefensiveMixture
+from pymc_rdim.densities.mixture import Mixture
+from pymc_rdim.densities.pool import Pool
 from pymc_rdim.densities.student.fit import robust_scale
-from pymc_rdim.densities.triangular.fit import by_influence
 from pymc_rdim.errors import ModelError
-from pymc_rdim.exact.moves import Walkers
-from pymc_rdim.exact.paths import complete, step_cost, trial_cost
-from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.exact.settings import Path
-from pymc_rdim.fit.candidate import Draft, Exploration, Fit
-from pymc_rdim.fit.first_round import explore, first_round
-from pymc_rdim.fit.forecast import Plan, choose_constant
-from pymc_rdim.fit.learn import KEPT_DRAWS, refine, refit
-from pymc_rdim.fit.pool import Pool
-from pymc_rdim.numerics import (
-    Array,
-    Rng,
-    effective_size,
-    log_sum_exp,
-    normalise,
-)
-from pymc_rdim.reductions.groups.density import Grouped
+from pymc_rdim.exact.moves import Move, Walkers
+from pymc_rdim.exact.paths import Paths
+from pymc_rdim.exact.proposals import POINT, Path
+from pymc_rdim.exact.target.posterior import USUAL_CALL_SECONDS, Posterior
+from pymc_rdim.exact.target.rough_prior import Independent
+from pymc_rdim.learning.audit import Audit
+from pymc_rdim.learning.candidate import KEPT_DRAWS, Candidate
+from pymc_rdim.learning.forecast import Pricing, Visits, choose_constant
+from pymc_rdim.learning.learner import NoisyLearner
+from pymc_rdim.numerics import Array, Rng, effective_size, log_sum_exp, normalise
+from pymc_rdim.reductions.reduction import Lift
+from pymc_rdim.search.probes import scatter
+from pymc_rdim.search.start import Findings, SearchReport, Start
 
 _log = logging.getLogger(__name__)
 
-Factored = Conditioned | Grouped
+PROBES = Allowance(0.003, 8, 32)  # Values of φ at which a fact about the model's structure is read.
+NEGLIGIBLE_WEIGHT = 1e-2  # Of the mean, for a trial from which an audit's walker would start.
+WHOLE_TRIALS = Allowance(0.3, 400, 3000)  # In a round.
+WIDE_ODDS = 1 / 3  # Of the first round's φ from its far tails, against the rest.
+CORRECTIONS, CAUTION = 3, 0.25  # Few and noisy trials must not undo the inner fit's tails.
+DRAW_FACTOR, MARGIN = 5, 1.05  # A long draw costs more to record, and is worth a margin in c.
+CYCLED_WORTH = 3  # A cycled chain rests on its audit too, so on this many times its trials.
+SPLICE = 0.97  # Above this quantile of the trials' weights, the audit knows the tail better.
+LEAST_BULK = 1e-3
 TRIAL_FLOATS = 2**22
 
 
-class Proposal(NamedTuple):
-    """A way to fit h(φ) h(θ | φ), with a guess at its difficulty: about the size of φ."""
-
-    difficulty: float
-    fit: Callable[[], Fit | None]
+def is_worth_integrating(posterior: Posterior) -> bool:
+    """Say whether to integrate θ out, which among few coordinates would not repay the user's calls."""
+    return not posterior.runs_user_code or posterior.size > TEMPERED_SIZE
 
 
-class Sample(NamedTuple):
-    """A weighted sample of π: each point's φ, and the log W that a trial there would have."""
-
-    shared: Array
-    log_ratios: Array
-    weights: Array
-
-
-Structure = Callable[[Problem, Rng], list[Proposal]]
-
-
-@dataclass(frozen=True, eq=False)
-class Marginal:
-    """The fit of φ, with its parts and its trials."""
-
-    fit: Fit
-    draft: Draft
-    pool: Pool
-
-    def widened(self) -> Mixture:
-        """Return a density that goes well into the tails of φ."""
-        width = 1 + 3 / self.fit.problem.size
-        return Mixture.of((w, mode.widened(width, 3.0)) for w, mode in self.draft.students)
-
-    def hedged(self) -> "Marginal":
-        """Return the fit with wider tails, as a lower bound on π(φ) falls too fast in them."""
-        core = Mixture.of([(8, self.draft.core), (1, self.widened())])
-        return replace(self, draft=replace(self.draft, core=core))
-
-    def refitted(self, problem: Problem, shared: Array, estimates: Array, rng: Rng) -> "Marginal":
-        """Go on with the loop on another approximation, less its error against these estimates."""
-        fit, draft, mode = self.fit, self.draft, self.draft.main_mode
-        errors = estimates - problem.log_density(shared)
-        shared, errors = shared[np.isfinite(errors)], errors[np.isfinite(errors)]
-        # Steps and softened lines, as the correction must not run away beyond the points.
-        shapes = (kinds.SOFT, *kinds.STEPS)
-        pairs = [(ONE, ONE), *((atom(i, k), ONE) for i in range(problem.size) for k in shapes)]
-
-        def atoms(rows: Array) -> Atoms:
-            return Atoms(((rows - mode.mean) / np.linalg.norm(mode.factor, axis=1)).T / 1.5)
-
-        features, weights = atoms(shared).features(np.array(pairs)), np.ones(len(errors))
-        errors = np.clip(errors - np.median(errors), -5, 20)
-        chosen = select(features, errors, weights / len(errors), 1, len(errors), most=8)
-        error = Regression(
-            np.array(pairs)[chosen], least_squares(features[chosen], errors, weights)
-        )
-        rough = problem.evaluate
-        problem = replace(
-            problem,
-            evaluate=lambda rows: rough(rows) + error(atoms(rows)),
-            angle_centre=fit.problem.angle_centre,
-        )
-        pool = Pool(problem, rng)
-        pool.add(Mixture.of([(1, draft.density), (1, self.widened())]), first_round(problem, draft))
-        start = Exploration(problem, draft, pool, True, fit.modes, fit.search_complete)
-        return Marginal(*refine(start, rng), pool)
-
-
-def marginal_problem(
-    problem: Problem, shared: Array, log_marginal: Callable[[Array], Array], cost: float, calls: int
-) -> Problem:
-    """Return the problem of φ, one evaluation of which takes this many batches of the model."""
-    restricted = problem.restricted(
-        shared, lambda rows: log_marginal(rows) if len(rows) else np.empty(0)
+def marginal_posterior(
+    posterior: Posterior,
+    hyperparameters: Array,
+    log_marginal: Callable[[Array], Array],
+    cost: float,
+    batches: int,
+) -> Posterior:
+    """Return the posterior of φ, one evaluation of which takes this many batches of the model."""
+    inner = posterior.restricted(
+        hyperparameters, lambda phi: log_marginal(phi) if len(phi) else np.empty(0)
     )
-    return replace(restricted, cost=cost, call_cost=calls * (problem.call_cost + 2e-4))
+    return replace(inner, cost=cost, call_cost=batches * (posterior.call_cost + USUAL_CALL_SECONDS))
 
 
-def fit_marginal(problem: Problem, start: Array, rng: Rng) -> Marginal:
-    """Run the loop on φ, from this point in place of the model's initial one."""
-    if not np.isfinite(problem.log_density(start[None])[0]):
+def marginal_start(inner: Posterior, start: Start, hyperparameters: Array, phi: Array) -> Start:
+    """Return the start of the search for φ, from this point in place of the model's initial one."""
+    if not np.isfinite(inner.log_density(phi[None])[0]):
         raise ModelError("The approximate integral fails at its start.")
-    found = explore(replace(problem, starts=np.vstack([start, problem.starts[1:]])), rng)
-    return Marginal(*refine(found, rng), found.pool)
+    return start.restricted(hyperparameters, phi)
 
 
-def assemble(
-    problem: Problem,
-    density: Factored,
-    marginal: Marginal | None,
-    path: Path,
+def across_the_prior(posterior: Posterior, x: Array, hyperparameters: Array, rng: Rng) -> Array:
+    """Return copies of a point, each with about half of φ from across its prior.
+
+    What is read at one φ is not known everywhere: a bound, or which terms a coordinate touches, may
+    move with it. So such facts are read at these points, and checked again `across_the_fit`.
+    """
+    count = PROBES.at(posterior.cost) if len(hyperparameters) else 0
+    points, is_moved = np.tile(x, (count, 1)), np.isin(np.arange(len(x)), hyperparameters)
+    is_moved = is_moved & (rng.random(points.shape) < rng.uniform(0.5, 1, (count, 1)))
+    return posterior.space.rounded(np.where(is_moved, scatter(posterior, rng, count), points))
+
+
+def across_the_fit(posterior: Posterior, inner: Candidate | None, rng: Rng) -> Array:
+    """Return rows of φ from its fit and beyond, where a fact that fails would have cut that short."""
+    if inner is None:
+        return np.empty((1, 0))
+    return inner.posterior.space.rounded(_wide(inner).sample(rng, PROBES.at(posterior.cost)))
+
+
+def _wide(inner: Candidate) -> Mixture:
+    return Mixture.of([(1, inner.learned[0].widened()), (1, inner.density)])
+
+
+def whole_posterior(
+    posterior: Posterior, density: Conditioned, inner: Candidate | None
+) -> Posterior:
+    """Return the posterior with the angles of φ where the inner fit centred them."""
+    centre = np.zeros(posterior.size)
+    if inner is not None:
+        centre[density.hyperparameters] = inner.posterior.angle_centre
+    return replace(posterior, angle_centre=centre)
+
+
+def wide_trials(
+    posterior: Posterior,
+    density: Conditioned,
+    inner: Candidate | None,
+    count: int,
     rng: Rng,
-    witness: Sample | None = None,
-) -> Fit | None:
-    """Correct h(φ) by whole trials, as small errors in a long θ's integral add up, and choose c.
+    path: Path = POINT,
+) -> tuple[Walkers, Array, Array]:
+    """Return trials whose φ go far into its tails, each with its log mass and estimate of log π(φ).
 
-    A ``witness`` owes nothing to those trials, and its log W are given φ.
+    There h(θ | φ) may fail, and the chain's own trials would all weigh little and raise no alarm.
     """
-    effort, seconds = problem.effort, trial_cost(problem, density, path)
-    count, estimator = effort.whole_trials.at(seconds), _Estimator(problem, density, path, rng)
+    wide = density if inner is None else replace(density, marginal=_wide(inner))
+    x, log_h = wide.proposal(posterior, path).draw(rng, count)
+    walkers = Walkers.at(posterior, x)
+    log_mass = np.fmax(walkers.logp - log_h, -np.inf) - np.log(count)
+    if not np.isfinite(log_mass).any():
+        raise ModelError("No trial has positive density.")
+    rows = normalise(log_mass) > NEGLIGIBLE_WEIGHT / count
+    estimates = log_mass[rows] + wide.log_marginal(x[rows][:, density.hyperparameters])
+    return walkers.take(rows), log_mass[rows], estimates
 
-    def planned(sample: Sample, log_evidence: float, of_shared: Density | None) -> Plan:
-        sample = _under(sample, of_shared)
-        if witness is not None:
-            sample, log_change = _spliced(sample, _under(witness, of_shared))
-            log_evidence += log_change
-        is_cycled, fixed = path.local_steps > 0, 5 * effort.draw_seconds
-        fixed += is_cycled * (seconds + path.local_steps * step_cost(problem, density))
-        plan = choose_constant(
-            *sample[1:], log_evidence, seconds, fixed, margin=1.05, is_cycled=is_cycled
+
+def price_marginal(
+    lift: Lift,
+    found: Audit,
+    rng: Rng,
+    hedge: float = 0.0,
+    move: Move | None = None,
+    tail: Visits | None = None,
+) -> Candidate | None:
+    """Correct h(φ) by whole trials, and choose c.
+
+    Parameters
+    ----------
+    hedge : float
+        The odds at which h(φ) first gets wider tails.
+    move : Move, optional
+        To be cycled with the trials.
+    tail : Visits, optional
+        An audit's sample that is large enough to stand for the highest weights.
+    """
+    posterior, density, inner = lift.posterior, lift.density, lift.inner
+    assert isinstance(density, Conditioned)
+    paths = density.proposal(posterior, lift.path)
+    estimator, seconds = _Estimator(paths), posterior.cost + paths.cost
+    if inner is None:
+        marginal, trials, log_evidence = None, *estimator.alone(WHOLE_TRIALS.at(seconds), rng)
+    else:
+        mixture = inner.learned[0]
+        learner = _corrected(
+            inner, mixture.joined_by(mixture.widened(), hedge), estimator, seconds, rng
         )
-        _log.debug("assembled: %s, size %.0f", plan, effective_size(sample.weights))
-        return plan.resting_on(effective_size(sample.weights) * (1 + 2 * is_cycled))
-
-    if marginal is None:
-        log_ratios = np.fmax(estimator(nothing := np.empty((count, 0))), -1e300)
-        sample = Sample(nothing, log_ratios, normalise(log_ratios))
-        plan = planned(sample, float(log_sum_exp(log_ratios) - np.log(count)), None)
-        return estimator.finished(Fit(problem, density, plan, estimator.draws))
-    # The estimates are unbiased, so the pool weighs them as it would the marginal itself.
-    noisy = replace(marginal.fit.problem, evaluate=estimator, cost=seconds)
-    pool, draft = Pool(noisy, rng), marginal.draft
-    if not pool.add(Mixture.of([(3, draft.density), (1, marginal.widened())]), count):
+        marginal, log_evidence = learner.mixture.density, learner.pool.log_evidence
+        trials = learner.trials_of(marginal)
+    if not len(estimator.draws.x):
         return None
+    corrected = replace(density, marginal=marginal, outline=estimator.outline)
 
-    def judged(draft: Draft) -> Plan:
-        rows, weights = pool.validation()
-        return planned(
-            Sample(pool.x[rows], pool.logp[rows], weights), pool.log_evidence, draft.density
-        )
+    def reweighed(visits: Visits) -> Visits:
+        change = density.log_marginal(visits.x) - corrected.log_marginal(visits.x)
+        return visits._replace(log_ratios=np.nan_to_num(visits.log_ratios + change, nan=np.inf))
 
-    plan = judged(draft)
-    for turn in range(effort.corrections):
-        if plan.mismatch < effort.uncorrected_mismatch:
-            break
-        moved = refit(noisy, draft, pool, turn, by_influence, is_hard=True)
-        # Few and noisy trials must not undo the fit's tails.
-        moved = replace(moved, core=Mixture.of([(4, moved.core), (1, draft.core)]))
-        pool.add(moved.density, count)
-        before, after = judged(draft), judged(moved)
-        draft, plan = (moved, after) if after.mismatch < before.mismatch else (draft, before)
-        if after.mismatch > effort.progress * before.mismatch:
-            break
-    centre = np.zeros(problem.size)
-    centre[density.shared] = noisy.angle_centre
-    fit = replace(
-        marginal.fit,
-        problem=replace(problem, angle_centre=centre),
-        density=replace(density, marginal=draft.density),
-        plan=plan.missing(marginal.fit.plan.unreached_mass),
-        draws=estimator.draws,
+    if tail is not None:
+        trials, log_evidence = _spliced(trials, log_evidence, reweighed(tail))
+    pricing = Pricing(seconds, DRAW_FACTOR * DRAW_SECONDS, MARGIN)
+    worth = effective_size(trials.mass)
+    if move is not None:
+        moving = seconds + getattr(move, "steps", 0) * paths.step_cost
+        pricing = replace(pricing, draw_seconds=pricing.draw_seconds + moving, is_cycled=True)
+        worth *= CYCLED_WORTH
+    forecast = choose_constant(trials, log_evidence, pricing).resting_on(worth)
+    if tail is None:
+        forecast = forecast.missing(reweighed(found.visits).unreached_mass(forecast.log_c))
+    if inner is not None:
+        forecast = forecast.missing(inner.forecast.unreached_mass)
+    _log.debug("lifted: %s, worth %.0f", forecast, worth)
+    search = inner.search if inner else SearchReport()
+    return Candidate(posterior, corrected, forecast, estimator.draws, search, lift.path, move)
+
+
+def _corrected(
+    inner: Candidate, mixture: DefensiveMixture, estimator: "_Estimator", seconds: float, rng: Rng
+) -> NoisyLearner:
+    """Go on with the loop, on estimates of π(φ) in place of the approximate integral."""
+    noisy = replace(inner.posterior, evaluate=lambda phi: estimator(phi, rng), cost=seconds)
+    pool, count = Pool(noisy, rng), WHOLE_TRIALS.at(seconds)
+    if not pool.add(Mixture.of([(1, mixture.density), (WIDE_ODDS, mixture.widened())]), count):
+        raise ModelError("No trial has positive density.")
+    learner = NoisyLearner(
+        Findings(noisy, mixture, pool, inner.search), rng, count, caution=CAUTION
     )
-    return estimator.finished(fit)
+    learner.most_rounds = CORRECTIONS
+    if learner.is_uneven:
+        learner.learn()
+    return learner
 
 
-def _under(sample: Sample, of_shared: Density | None) -> Sample:
-    """Turn log W given φ into log W under this density of φ."""
-    log_h = of_shared.log_density(sample.shared) if of_shared else 0.0
-    return sample._replace(log_ratios=np.nan_to_num(sample.log_ratios - log_h, nan=np.inf))
-
-
-def _spliced(trials: Sample, witness: Sample) -> tuple[Sample, float]:
-    """Take the usual weights from trials, and those that they seldom reach from the witness.
-
-    Also returns the change that this makes to the log evidence.
-    """
-    cut = np.quantile(trials.log_ratios, 0.97)
-    high = witness.weights * (witness.log_ratios > cut)
-    low = np.maximum(trials.weights, 1e-300) * (trials.log_ratios <= cut)
-    factor = max(1 - high.sum(), 1e-3) / low.sum()
-    parts = trials._replace(weights=low * factor), witness._replace(weights=high)
-    return Sample(*map(np.concatenate, zip(*parts, strict=True))), -float(np.log(factor))
+def _spliced(trials: Visits, log_evidence: float, tail: Visits) -> tuple[Visits, float]:
+    """Take the usual weights from trials, and those that they seldom reach from an audit."""
+    cut = np.quantile(trials.log_ratios, SPLICE, method="lower")
+    high = tail.mass / tail.mass.sum() * (tail.log_ratios > cut)
+    low = np.maximum(trials.mass, np.finfo(float).tiny) * (trials.log_ratios <= cut)
+    factor = max(1 - high.sum(), LEAST_BULK) / low.sum()
+    spliced = Visits.joined([trials._replace(mass=low * factor), tail._replace(mass=high)])
+    return spliced, log_evidence - float(np.log(factor))
 
 
 class _Estimator:
     """Estimates log π(φ) by one whole trial for each row, and keeps a few of those as draws."""
 
-    def __init__(self, problem: Problem, density: Factored, path: Path, rng: Rng) -> None:
-        self._problem, self._density, self._path, self._rng = problem, density, path, rng
-        self.draws, self._keys = Walkers(np.empty((0, problem.size)), np.empty(0)), np.empty(0)
+    def __init__(self, paths: Paths) -> None:
+        self._paths, self._keys = paths, np.empty(0)
+        self.draws = Walkers(np.empty((0, paths.posterior.size)), np.empty(0))
 
-    def __call__(self, shared: Array) -> Array:
-        problem, density, estimates = self._problem, self._density, []
-        for part in np.array_split(shared, 1 + len(shared) * problem.size // TRIAL_FLOATS):
-            x, log_h = complete(problem, density, self._path, part, self._rng)
-            logp = problem.log_density(x)
+    def __call__(self, phi: Array, rng: Rng) -> Array:
+        posterior, estimates = self._paths.posterior, []
+        for part in np.array_split(phi, 1 + len(phi) * posterior.size // TRIAL_FLOATS):
+            x, log_h = self._paths.complete(rng, part)
+            logp = posterior.log_density(x)
             estimates.append(np.fmax(logp - log_h, -np.inf))
             # The largest Gumbel keys are a weighted sample without replacement.
-            keys = estimates[-1] - (density.marginal.log_density(part) if density.marginal else 0)
-            keys = np.r_[self._keys, keys + self._rng.gumbel(size=len(part))]
+            keys = estimates[-1] - self._paths.field.log_marginal(part) + rng.gumbel(size=len(part))
+            keys = np.r_[self._keys, keys]
             best = np.argsort(-keys)[: min(KEPT_DRAWS, np.isfinite(keys).sum())]
             both = Walkers(np.vstack([self.draws.x, x]), np.r_[self.draws.logp, logp])
             self.draws, self._keys = both.take(best), keys[best]
         return np.concatenate(estimates)
 
-    def finished(self, fit: Fit) -> Fit | None:
-        """Return the fit with its path, and with an outline of θ if that is needed to store it."""
-        if not len(self._keys):
-            return None
-        if isinstance(density := fit.density, Conditioned):
-            centre, scale = robust_scale(self.draws.x[:, density.latent], np.ones(len(self._keys)))
-            density = replace(
-                density, outline=Independent(centre, scale, np.zeros(len(scale), bool))
-            )
-        return replace(fit, density=density, path=self._path)
+    def alone(self, count: int, rng: Rng) -> tuple[Visits, float]:
+        """Return trials, and the log evidence, where there is no φ."""
+        nothing = np.empty((count, 0))
+        log_ratios = self(nothing, rng)
+        log_evidence = float(log_sum_exp(log_ratios) - np.log(count))
+        return Visits(nothing, log_ratios, normalise(log_ratios)), log_evidence
+
+    @property
+    def outline(self) -> Independent:
+        """θ's centres and scales, which a file can hold."""
+        latent = self.draws.x[:, self._paths.field.latent]
+        centre, scale = robust_scale(latent, np.ones(len(latent)))
+        return Independent(centre, scale, np.zeros(len(scale), bool))

@@ -190,6 +190,11 @@ def _rejection_notes(stats: Statistics, posterior: PosteriorGroup) -> dict[str, 
         notes["stay"] = rules.lone_stay(stats, posterior)
     if (noise := _noise(stats)) > 0:
         notes["noise"] = _noise_advice(noise)
+    if statistics.NOT_SEARCHED in stats:
+        notes["search"] = (
+            "Nothing climbed in search of other modes, as the likelihood is noisy, or no part of "
+            "the model is both continuous and small enough. Give any that you know in initvals."
+        )
     return notes
 
 

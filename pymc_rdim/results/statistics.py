@@ -43,6 +43,7 @@ UNKNOWN_PREFIX = "rdim_unknown_constant_"
 CENTRED_PREFIX = "rdim_centred_"
 # Present only where they hold.
 GIVEN, GRADIENT_FREE = "rdim_given", "rdim_gradient_free"
+NOT_SEARCHED = "rdim_not_searched"
 LEAST_TAIL_SAMPLE = 50  # Fewer weights say nothing of the shape of their tail.
 
 

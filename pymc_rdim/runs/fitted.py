@@ -2,8 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,21 +11,21 @@ from rich.console import Console
 from rich.live import Live
 
 from pymc_rdim.errors import ModelError
-from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.fit.budgets import Effort
+from pymc_rdim.exact.chain import Chain
+from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.fit.envelope import Envelope
 from pymc_rdim.fit.fit import fit
-from pymc_rdim.fit.given import assess, bound, with_constant
-from pymc_rdim.fit.noisy import noise_size
-from pymc_rdim.model.posterior import as_problem, check_repeatable
-from pymc_rdim.model.subjects import GraphSubjects
+from pymc_rdim.fit.given import assess, with_constant
+from pymc_rdim.model.posterior import as_posterior
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array, Rng, serial_blas
-from pymc_rdim.reductions.emulator.density import Emulated
 from pymc_rdim.runs.given_density import GivenDensity
 from pymc_rdim.runs.hints import head_start_from
 from pymc_rdim.runs.identity import is_fitted_to, stamped
 from pymc_rdim.runs.options import FitOptions
+from pymc_rdim.runs.repeatability import check_repeatable, noise_size
+from pymc_rdim.search.start import Start
+from pymc_rdim.stages import listening
 
 MAX_SIZE = 50_000
 QUIET_SECONDS = 2.0  # A fit that ends sooner shows nothing.
@@ -33,7 +33,6 @@ LOG_SECONDS = 30.0  # A file cannot show a live line, so it gets a new one this 
 # A batch should repay its overhead, or with an executor keep the workers busy.
 BATCH_SECONDS, MOST_IN_BATCH, WORKERS_BATCH = 3e-4, 256, 32
 SPREAD_DRAWS, CORE_DRAWS = 20, 13  # Of so many draws from h, the densest are typical of π too.
-RELATIVE_ROUNDING, ROUNDING_NATS = 1e-9, 1e-3  # Two estimates with one seed differ by no more.
 
 
 @dataclass(frozen=True)
@@ -41,16 +40,20 @@ class Fitted:
     """A target, as the fit saw it, and its envelope; ``noise`` is a log estimate's spread."""
 
     target: Target
-    problem: Problem
+    posterior: Posterior
     envelope: Envelope
     noise: float | None = None
+
+    def chain(self, rng: Rng, least_batch: int | None = None) -> Chain:
+        """Return a new chain."""
+        return self.envelope.chain(self.posterior, rng, least_batch or self.least_batch)
 
     @property
     def least_batch(self) -> int:
         """The fewest trials worth evaluating together."""
         if self.target.evaluator.workers:
             return WORKERS_BATCH
-        return self.problem.affordable(BATCH_SECONDS, 1, MOST_IN_BATCH)
+        return self.posterior.affordable(BATCH_SECONDS, 1, MOST_IN_BATCH)
 
 
 @contextmanager
@@ -61,7 +64,7 @@ def numerics(target: Target) -> Iterator[None]:
 
 
 @contextmanager
-def _progress(target: Target, shown: bool) -> Iterator[Callable[[str], None]]:
+def _progress(target: Target, shown: bool) -> Iterator[None]:
     stages = ["starting"]
 
     def line() -> str:
@@ -84,7 +87,8 @@ def _progress(target: Target, shown: bool) -> Iterator[Callable[[str], None]]:
     timer = threading.Timer(QUIET_SECONDS, show)
     timer.start()
     try:
-        yield stages.append
+        with listening(stages.append):
+            yield
         stages.append("done")
     finally:
         timer.cancel()
@@ -108,66 +112,57 @@ def fit_target(
     One that ``is_vouched`` for is known to be from this model and data.
     """
     options = options or FitOptions()
-    envelope, hints, budgets = options.envelope, options.hints, Effort(search=options.effort)
-    head_start = None if options.draws is None else head_start_from(options.draws)
+    envelope, before = options.envelope, target.evaluations
     _refuse_too_large(target)
-    before = target.evaluations
-    with numerics(target), _progress(target, progressbar) as announce:
-        problem, result = target.crosscheck.around(
-            lambda: _fit(
-                target,
-                replace(as_problem(target, hints, announce, budgets), head_start=head_start),
-                rng,
-                options,
-                is_vouched,
-            ),
-            lambda fitted: _typical(fitted[1]),
+    with numerics(target), _progress(target, progressbar):
+        posterior, result = target.crosscheck.around(
+            lambda: _fit(target, rng, options, is_vouched), lambda fitted: _typical(fitted[1])
         )
-        noise = noise_size(problem, result.landmarks[:, :-1]) if target.noisy else None
+        noise = noise_size(posterior, result.landmarks[:, :-1]) if target.noisy else None
     if not (isinstance(envelope, Envelope) and result.report is envelope.report):
         report = replace(result.report, evaluations=target.evaluations - before)
         result = replace(result, report=report)
-    return Fitted(target, _silent(problem), result, noise)
+    return Fitted(target, posterior, result, noise)
 
 
 def _fit(
-    target: Target, problem: Problem, rng: Rng, options: FitOptions, is_vouched: bool
-) -> tuple[Problem, Envelope]:
-    envelope, log_c = options.envelope, options.log_c
-    problem = replace(problem, is_noisy=bool(target.noisy))
-    if target.is_opaque and not (target.noisy or target.fault or target.others):
-        problem = replace(problem, subjects=GraphSubjects(target, problem))
-    check = _check_seeded if target.noisy else check_repeatable
-    check(target, problem, problem.starts[:1])
-    if isinstance(envelope, Envelope):
-        _refuse_other_space(envelope, target)
-        centred = replace(problem, angle_centre=envelope.angle_centre)
-        can_bind = problem.subjects is not None or not isinstance(envelope.density, Emulated)
-        if can_bind and (is_vouched or is_fitted_to(envelope, target, centred)):
-            return centred, with_constant(bound(envelope, centred), log_c)
-        starts = np.vstack([problem.starts, envelope.landmarks[:1, :-1]])
-        problem, envelope = replace(problem, starts=starts, head_start=envelope.density), None
-    if envelope is None:
-        result = with_constant(fit(problem, rng), log_c)
+    target: Target, rng: Rng, options: FitOptions, is_vouched: bool
+) -> tuple[Posterior, Envelope]:
+    posterior, given, log_c = as_posterior(target), options.envelope, options.log_c
+    check_repeatable(target, posterior, posterior.initial_point[None])
+    if isinstance(given, Envelope):
+        _refuse_other_space(given, target)
+        centred = replace(posterior, angle_centre=given.angle_centre)
+        if (saved := _if_reusable(given, target, centred, is_vouched)) is not None:
+            return centred, with_constant(saved, log_c)
+    if isinstance(given, Envelope | None):
+        result = with_constant(fit(posterior, _start(posterior, options), rng), log_c)
     else:
-        problem = replace(problem, angle_centre=np.zeros(problem.size))
-        result = assess(problem, GivenDensity(target, envelope), log_c, rng)
-    problem = replace(problem, angle_centre=result.angle_centre)
-    check(target, problem, result.landmarks[:, :-1])
-    return problem, stamped(result, target)
+        centred = posterior.centred_on(np.zeros(posterior.size))
+        result = assess(centred, GivenDensity(target, given), log_c, rng)
+    posterior = replace(posterior, angle_centre=result.angle_centre)
+    check_repeatable(target, posterior, result.landmarks[:, :-1])
+    return posterior, stamped(result, target)
 
 
-def _check_seeded(target: Target, problem: Problem, x: Array) -> None:
-    """Raise if a noisy model's estimate at the first of these points depends on more than rng."""
-    (first,) = problem.log_density(x[:1])
-    with target.evaluator.forgetting():
-        (again,) = problem.log_density(x[:1])
-    if not np.isclose(first, again, RELATIVE_ROUNDING, ROUNDING_NATS):
-        raise ModelError(
-            f"With the same rng, the log density was {first:.6g} and then {again:.6g} at "
-            f"{problem.space.describe(x[0])}. Draw every random number of {target.noisy[0]} from "
-            "its rng, and give any other random function noisy=True as well."
-        )
+def _if_reusable(
+    envelope: Envelope, target: Target, posterior: Posterior, is_vouched: bool
+) -> Envelope | None:
+    """Return a saved envelope with its model, if it can be used as it is."""
+    if is_vouched or is_fitted_to(envelope, target, posterior):
+        with suppress(ModelError):
+            return envelope.bound(posterior)
+    return None
+
+
+def _start(posterior: Posterior, options: FitOptions) -> Start:
+    """Gather the hints. An envelope that was fitted to something else is a head start."""
+    points = [posterior.initial_point, *(x for x in options.hints if np.isfinite(x).all())]
+    partial = tuple(x for x in options.hints if np.isnan(x).any() and np.isfinite(x).any())
+    head_start = None if options.draws is None else head_start_from(options.draws)
+    if (saved := options.envelope) is not None:
+        points, head_start = [*points, saved.landmarks[0, :-1]], saved.density
+    return Start(np.array(points), partial, head_start, options.effort)
 
 
 def _typical(envelope: Envelope) -> Array:
@@ -177,10 +172,6 @@ def _typical(envelope: Envelope) -> Array:
     x = x[np.isfinite(x).all(axis=1)]
     core = x[np.argsort(-envelope.density.log_density(x))[:CORE_DRAWS]]
     return np.concatenate([landmarks[:1], core, landmarks[1:]])
-
-
-def _silent(problem: Problem) -> Problem:
-    return replace(problem, announce=lambda stage: None)
 
 
 def _refuse_too_large(target: Target) -> None:

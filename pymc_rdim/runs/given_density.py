@@ -11,6 +11,7 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_rdim.errors import ModelError
+from pymc_rdim.exact.proposals import Density
 from pymc_rdim.model.draws import drawer, shape_of
 from pymc_rdim.model.evaluation.fallbacks import Checked
 from pymc_rdim.model.target import Target
@@ -152,7 +153,7 @@ class _Factor:
         return _results(self.dist.program, given, context, is_probe)[0] + log_jacobian
 
 
-class GivenDensity:
+class GivenDensity(Density):
     """A product of the user's distributions, one for each variable."""
 
     def __init__(self, target: Target, envelope: Any) -> None:
@@ -195,6 +196,11 @@ class GivenDensity:
     def cost(self) -> float:
         """A rough count of seconds to evaluate one point."""
         return 1e-7 * self._space.size
+
+    @property
+    def reads_model(self) -> bool:
+        """It may be in a variable's own space, whose bounds move with the others."""
+        return True
 
     def sample(self, rng: Rng, size: int) -> Array:
         """Return independent draws; a row is NaN if it fell outside a variable's own space."""

@@ -11,11 +11,11 @@ import pytensor
 from pytensor.graph.traversal import ancestors
 
 from pymc_rdim.backend.graph import calls_user_code
+from pymc_rdim.budgets import JOINT_SIZE
 from pymc_rdim.calls.spot_checks import far_apart
-from pymc_rdim.densities.mixture import Density
 from pymc_rdim.densities.student.fit import fit_student
 from pymc_rdim.errors import ModelError
-from pymc_rdim.fit.budgets import Effort
+from pymc_rdim.exact.proposals import Density
 from pymc_rdim.model.initial import initial_point
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
@@ -107,7 +107,7 @@ def _from_draws(target: Target, posterior: Any) -> tuple[list[Array], Array | No
 def head_start_from(draws: Array) -> Density | None:
     """Return a density for the fit to begin with, if the draws are enough to show a shape."""
     count, size = draws.shape
-    if size > min(Effort.joint_size, count / DRAWS_PER_COORDINATE):
+    if size > min(JOINT_SIZE, count / DRAWS_PER_COORDINATE):
         return None
     with np.errstate(all="ignore"):
         return fit_student(draws) if np.ptp(draws, axis=0).all() else None

@@ -19,7 +19,7 @@ from pytensor.graph.op import HasInnerGraph, Op
 from pytensor.graph.traversal import toposort
 from pytensor.graph.type import Type
 
-from pymc_rdim.exact.posterior import Problem
+from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.fit.envelope import Envelope
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
@@ -39,16 +39,16 @@ class _UsersCode(Exception):
 
 def stamped(envelope: Envelope, target: Target) -> Envelope:
     """Return an envelope with what `is_fitted_to` will compare."""
-    return dataclasses.replace(envelope, digest=model_digest(target), probes=envelope.landmarks)
+    return dataclasses.replace(envelope, digest=model_digest(target))
 
 
-def is_fitted_to(envelope: Envelope, target: Target, problem: Problem) -> bool:
+def is_fitted_to(envelope: Envelope, target: Target, posterior: Posterior) -> bool:
     """Say whether the graph and the data are certainly what they were."""
-    if not envelope.digest or envelope.probes is None or envelope.digest != model_digest(target):
+    if not envelope.digest or envelope.digest != model_digest(target):
         return False
     # The same Op may compute something else in another version of its library.
-    x, logp = envelope.probes[:, :-1], envelope.probes[:, -1]
-    return same_log_densities(problem.log_density(x), logp, logp.max(), target.space.resolution)
+    x, logp = envelope.landmarks[:, :-1], envelope.landmarks[:, -1]
+    return same_log_densities(posterior.log_density(x), logp, logp.max(), target.space.resolution)
 
 
 def same_log_densities(new: Array, old: Array, best: float, resolution: float) -> bool:

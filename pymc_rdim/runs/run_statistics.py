@@ -53,6 +53,8 @@ def run_statistics(fitted: Fitted, mass: PriorMass, options: FitOptions) -> dict
     flags += [statistics.CENTRED_PREFIX + name for name in _centred(target)]
     if options.is_given:
         flags.append(statistics.GIVEN)
+    if is_final and not (report.search_ran or options.is_given):
+        flags.append(statistics.NOT_SEARCHED)
     if target.is_opaque or target.space.is_integer.any():
         flags.append(statistics.GRADIENT_FREE)
     present: dict[str, Any] = {flag.replace("/", "_"): True for flag in flags}

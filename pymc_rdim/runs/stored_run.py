@@ -11,8 +11,7 @@ import numpy as np
 from pymc_rdim.calls.checkpoint import Checkpoint
 from pymc_rdim.calls.evaluator import NotStored, digest
 from pymc_rdim.calls.tasks import Row
-from pymc_rdim.exact.chain import Draws
-from pymc_rdim.exact.hybrid import Chain, new_chain
+from pymc_rdim.exact.chain import Chain, Draws
 from pymc_rdim.fit.envelope import Envelope
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array, Rng
@@ -163,13 +162,13 @@ class Chains:
 
     def _made(self, origin: int, least_batch: int) -> list[Chain]:
         self._origin, self._least_batch = origin, least_batch
-        problem, envelope, chains = self._fitted.problem, self._fitted.envelope, []
+        chains = []
         for i, rng in enumerate(self._rngs):
             if origin:
                 # Random numbers that the stored draws cannot have used.
                 seeds = rng.bit_generator.seed_seq
                 rng = np.random.default_rng([seeds.entropy, origin, i])  # type: ignore[attr-defined]
-            chains.append(new_chain(problem, envelope, rng, least_batch))
+            chains.append(self._fitted.chain(rng, least_batch))
             if origin:
                 chains[-1].restart(self._rounds[origin - 1][1][i]["x"][-1])
         return chains

@@ -7,9 +7,10 @@ import pymc as pm
 
 from pymc_rdim.fit.random_walk import Steps, WalkStart, find_start
 from pymc_rdim.involutions.involution import MoveGraph, walk_move
-from pymc_rdim.model.posterior import as_problem, check_repeatable
+from pymc_rdim.model.posterior import as_posterior
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
+from pymc_rdim.runs.repeatability import check_repeatable
 from pymc_rdim.steps.base import Point, Stats
 from pymc_rdim.steps.involutive import BATCH, InvolutiveMH
 
@@ -70,9 +71,9 @@ class InvolutiveRandomWalk(InvolutiveMH):
     def _move(self) -> MoveGraph:
         target = self._target
         if self._adapts:
-            problem = as_problem(target)
-            check_repeatable(target, problem, problem.starts)
-            self._walk = find_start(problem, np.random.default_rng(self._fit_seed))
+            posterior = as_posterior(target)
+            check_repeatable(target, posterior, posterior.initial_point[None])
+            self._walk = find_start(posterior, np.random.default_rng(self._fit_seed))
         else:
             factor = _fixed_factor(self._scaling, self._cov, target.space.size)
             self._walk = WalkStart(factor, 0.0, None, np.empty((0, len(factor))), np.empty(0))

@@ -10,11 +10,8 @@ import numpy as np
 import pymc as pm
 
 from pymc_rdim.backend.graph import calls_user_code
-from pymc_rdim.exact.block import BlockChain
-from pymc_rdim.exact.chain import Draws, burn_in
-from pymc_rdim.exact.hybrid import new_chain
-from pymc_rdim.exact.paths import trial_cost
-from pymc_rdim.fit.block import unadapted
+from pymc_rdim.exact.chain import Draws
+from pymc_rdim.fit.block import AdaptingBlock
 from pymc_rdim.fit.envelope import Envelope
 from pymc_rdim.fit.given import reveals_mass
 from pymc_rdim.model.noise import refuse_step
@@ -147,9 +144,9 @@ class RejectionIndependenceMH(Step):
         self._mass = mass_of_prior(self._fitted)
         self._constants = run_statistics(self._fitted, self._mass, self._options)
         self._adapts = bool(target.others) and self._given is None
-        envelope = self.envelope
-        self._burn_in = burn_in(envelope)
-        seconds = trial_cost(self._fitted.problem, envelope.density, envelope.path)
+        envelope, posterior = self.envelope, self._fitted.posterior
+        self._burn_in = envelope.burn_in
+        seconds = posterior.cost + envelope.inner_loop(posterior).proposal.cost
         self._is_idle = (
             envelope.is_hybrid or seconds * envelope.report.trials_per_draw > IDLE_SECONDS
         )
@@ -184,11 +181,11 @@ class RejectionIndependenceMH(Step):
                 return
             fitted = self._fitted_for(point)
             self._constants = run_statistics(fitted, self._mass, self._options)
-            self._chain = new_chain(fitted.problem, fitted.envelope, self.rng, fitted.least_batch)
+            self._chain = fitted.chain(self.rng)
             self._chain.restart(target.space.flatten(point))
         self._held = self._bytes(point)
         if self._in_sample:
-            affordable = fitted.problem.affordable(AHEAD_SECONDS, LEAST_AHEAD, MOST_AHEAD)
+            affordable = fitted.posterior.affordable(AHEAD_SECONDS, LEAST_AHEAD, MOST_AHEAD)
             self._ahead = WORKERS_AHEAD if workers else affordable
             if self._given is None or fitted.envelope.is_hybrid:
                 self._chain.forget_start(unless_dominated=not self.tune)
@@ -199,7 +196,9 @@ class RejectionIndependenceMH(Step):
         if self._given is not None or not self._in_sample or not np.isfinite(start).all():
             return self._fitted
         if key not in self._by_start:
-            is_news = reveals_mass(self._fitted.problem, self.envelope, start)
+            is_news = reveals_mass(
+                self._fitted.posterior, self.envelope.bound(self._fitted.posterior), start
+            )
             self._by_start[key] = self._fit([start]) if is_news else self._fitted
         if self._by_start[key] is not self._fitted:
             self._warn(
@@ -215,14 +214,15 @@ class RejectionIndependenceMH(Step):
         return self._by_start[key]
 
     def _start_block(self) -> None:
-        target, problem = self._target, self._fitted.problem
+        target, posterior = self._target, self._fitted.posterior
 
         def set_others(values: Sequence[Array]) -> None:
             target.context = list(values)
 
         set_others([target.point[variable.name] for variable in target.others])
-        start = unadapted(problem, self.envelope, self.rng, is_given=not self._adapts)
-        self._chain = BlockChain(problem, start, set_others, self.rng, self._adapts, self._log_c)
+        self._chain = AdaptingBlock(
+            posterior, self.envelope, set_others, self.rng, self._adapts, self._options.log_c
+        )
 
     def _advance(self, point: Point, moved: bool) -> tuple[Point | None, Stats]:
         self._count += 1

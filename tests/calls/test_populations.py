@@ -6,12 +6,12 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from pymc_rdim.exact.settings import Path
 from scipy import special, stats
 
 from pymc_rdim import Envelope, black_box, log_marginal_likelihood
 from pymc_rdim.exact.chain import IndependenceChain
 from pymc_rdim.exact.paths import propose
-from pymc_rdim.exact.settings import Path
 from pymc_rdim.fit.given import bound
 from pymc_rdim.model.target import Target
 from pymc_rdim.reductions.emulator.density import Emulated, Emulator

@@ -3,6 +3,7 @@
 import numpy as np
 import pymc as pm
 import pytest
+from pymc_rdim.reductions.symmetry.chart import Chart, Charted, Labels
 
 from pymc_rdim import Envelope, fit_envelope
 from pymc_rdim.densities.mixture import Mixture
@@ -14,7 +15,6 @@ from pymc_rdim.densities.student.fit import fit_student
 from pymc_rdim.densities.triangular.fit import fit_oblique, fit_triangular
 from pymc_rdim.model.posterior import as_problem
 from pymc_rdim.model.target import Target
-from pymc_rdim.reductions.symmetry.chart import Chart, Charted, Labels
 from tests.support import SIGMAS, drive, scale_model, values
 
 

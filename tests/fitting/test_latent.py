@@ -11,7 +11,7 @@ from scipy import special, stats
 from benchmarks import latent_cases
 from benchmarks.judging import smallest_ess
 from pymc_rdim import RejectionIndependenceMH, diagnose, log_marginal_likelihood
-from pymc_rdim.fit.budgets import Effort
+from pymc_rdim.budgets import Effort
 from pymc_rdim.model.posterior import as_problem
 from pymc_rdim.model.target import Target
 from pymc_rdim.reductions.latent import reduction as latent

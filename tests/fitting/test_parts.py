@@ -5,11 +5,11 @@ import pymc as pm
 import pytest
 from scipy import stats
 
+from pymc_rdim.densities.pool import Pool
+from pymc_rdim.densities.stacking import stack
 from pymc_rdim.densities.student.density import StudentT
-from pymc_rdim.fit.audit import witness
-from pymc_rdim.fit.forecast import choose_constant
-from pymc_rdim.fit.pool import Pool
-from pymc_rdim.fit.stacking import stack
+from pymc_rdim.learning.audit import witness
+from pymc_rdim.learning.forecast import choose_constant
 from pymc_rdim.model.posterior import as_problem
 from pymc_rdim.model.target import Target
 from tests.support import SIGMAS

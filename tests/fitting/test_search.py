@@ -5,19 +5,19 @@ from dataclasses import replace
 import numpy as np
 import pymc as pm
 import pytest
+from pymc_rdim.search.modes import finite_points, search
 from scipy import stats
 
 from benchmarks.hard_cases import sinusoid
 from pymc_rdim import Envelope, fit_envelope
-from pymc_rdim.densities.student.density import Independent
-from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.exact.space import Space
-from pymc_rdim.fit.budgets import Budget, Effort
-from pymc_rdim.fit.first_round import explore
+from pymc_rdim.budgets import Budget, Effort
+from pymc_rdim.exact.target.posterior import Problem
+from pymc_rdim.exact.target.rough_prior import Independent
+from pymc_rdim.exact.target.space import Space
 from pymc_rdim.model.posterior import as_problem
 from pymc_rdim.model.target import Target
-from pymc_rdim.search.climb import climb
-from pymc_rdim.search.modes import finite_points, search
+from pymc_rdim.search.findings import explore
+from pymc_rdim.search.peaks.climb import climb
 from tests.support import assert_evidence, assert_mean, drive, values
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

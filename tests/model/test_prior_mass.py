@@ -9,7 +9,7 @@ from pymc.distributions import transforms
 from scipy import integrate, stats
 
 from pymc_rdim import log_marginal_likelihood
-from pymc_rdim.densities.student.density import Independent
+from pymc_rdim.exact.target.rough_prior import Independent
 from pymc_rdim.model.target import Target
 from pymc_rdim.normalising import prior_mass as module
 from pymc_rdim.normalising.constants import Gap

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_rdim.densities.mixture import Density
 from pymc_rdim.densities.student.density import StudentT
+from pymc_rdim.exact.proposals import Density
 from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.storage import stored
 
 # The screen thins a region at most this much, which bounds the harm where the surrogate is wrong.
 LOWEST_RATIO = 0.3
@@ -21,6 +22,7 @@ def kernel(z: Array, centres: Array) -> Array:
     return np.exp(exponent, out=exponent)
 
 
+@stored("Surrogate")
 @dataclass(frozen=True, eq=False)
 class Surrogate:
     """A high estimate of the normalised log posterior: a trend, plus Gaussian bumps.
@@ -41,8 +43,9 @@ class Surrogate:
         return self.trend.log_density(x) + fits.mean(axis=1) + CAUTION * fits.std(axis=1)
 
 
+@stored("Screened")
 @dataclass(frozen=True, eq=False)
-class Screened:
+class Screened(Density):
     """The density proportional to ``base`` times a chance that follows surrogate / base.
 
     The mean chance is a Monte Carlo estimate. Its error scales h by a constant, which c absorbs,
@@ -59,6 +62,9 @@ class Screened:
     def cost(self) -> float:
         """A rough count of seconds to evaluate one point."""
         return self.base.cost + 1e-8 * len(self.surrogate.centres)
+
+    def __str__(self) -> str:
+        return f"{self.base}, screened"
 
     def log_chance(self, x: Array, log_base: Array) -> Array:
         """Return the log probability that a draw from the base passes."""

@@ -4,20 +4,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_rdim.densities.mixture import Density, Mixture
+from pymc_rdim.densities.mixture import Mixture
+from pymc_rdim.densities.pool import Pool
 from pymc_rdim.densities.screened.density import Screened, Surrogate, kernel
 from pymc_rdim.densities.student.density import StudentT
-from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.fit.pool import Pool
+from pymc_rdim.exact.proposals import Density
+from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.numerics import Rng, weighted_quantile
 
 MAX_CENTRES, MAX_ROWS, RESAMPLES = 500, 5000, 6
 NORMALISING_DRAWS = 60_000
+LEAST_SECONDS = 2e-3  # A cheaper call costs less than screening it.
+MOST_COORDINATES = 30
 
 
-def is_screenable(problem: Problem) -> bool:
+def is_screenable(posterior: Posterior) -> bool:
     """Say whether calls are costly, and the posterior continuous and small enough to regress."""
-    return problem.cost >= 2e-3 and problem.size <= 30 and not problem.space.is_integer.any()
+    is_smooth = not (posterior.has_integers or posterior.is_noisy)
+    return is_smooth and posterior.cost >= LEAST_SECONDS and posterior.size <= MOST_COORDINATES
 
 
 def fit_screen(

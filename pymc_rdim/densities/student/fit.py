@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pymc_rdim.densities.family import Knowledge
+from pymc_rdim.densities.family import WeightedSample
 from pymc_rdim.densities.mixture import Mixture
-from pymc_rdim.densities.student.density import StudentT, log_student
-from pymc_rdim.numerics import Array, effective_size, log_sum_exp, weighted_quantile
+from pymc_rdim.densities.student.density import StudentT
+from pymc_rdim.numerics import Array, effective_size, log_student, log_sum_exp, weighted_quantile
 
 DEGREES = (1.0, 1.5, 2.2, 3.3, 5.0, 8.0, 13.0, 22.0, 40.0, 80.0, 200.0, 1000.0)
 MIXTURE_DF = 8.0  # Each part of a mixture keeps tails that reach past the points it was fitted to.
@@ -172,10 +172,10 @@ def refit_modes(modes: Mixture, x: Array, weights: Array) -> Mixture:
     return Mixture.of(parts)
 
 
-def mixture_components(known: Knowledge) -> list[StudentT]:
+def student_mixture(sample: WeightedSample) -> list[StudentT]:
     """Propose the parts of a Student-t mixture that starts from one for each mode."""
-    seeds = students_of(known.modes)
-    return students_of(fit_mixture(known.x, known.weights, known.most_parts + len(seeds), seeds))
+    seeds, (x, weights) = students_of(sample.modes), sample.shortfall or (sample.x, sample.weights)
+    return students_of(fit_mixture(x, weights, sample.most_parts + len(seeds), seeds))
 
 
 def students_of(mixture: Mixture) -> list[StudentT]:

@@ -4,16 +4,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pymc_rdim.densities.features import ONE, Atoms, Regression
-from pymc_rdim.densities.shapes import Shapes
+from pymc_rdim.densities.basis.features import ONE, Atoms, Regression
+from pymc_rdim.densities.basis.shapes import Shapes
 from pymc_rdim.densities.triangular.table import Table
+from pymc_rdim.exact.proposals import Density
 from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.storage import stored
 
 MAX_LOG_SCALE = 25.0
 
 
+@stored("Triangular")
 @dataclass(frozen=True, eq=False)
-class Triangular:
+class Triangular(Density):
     """The density of y = (x[order] − centre) / scale, built one coordinate at a time.
 
     If ``blend`` is given, the first coordinate first has ``x[order][1:] @ blend`` added to it, so

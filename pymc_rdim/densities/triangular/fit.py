@@ -6,11 +6,11 @@ from functools import cache, partial
 
 import numpy as np
 
-from pymc_rdim.densities import features as kinds
-from pymc_rdim.densities.family import Knowledge
-from pymc_rdim.densities.features import ONE, Atoms, Regression, atom
-from pymc_rdim.densities.regression import least_squares, select
-from pymc_rdim.densities.shapes import CELLS, GRID, LOG_STRETCH, NODES, STEP, Shapes
+from pymc_rdim.densities.basis import features as kinds
+from pymc_rdim.densities.basis.features import ONE, Atoms, Regression, atom
+from pymc_rdim.densities.basis.regression import least_squares, select
+from pymc_rdim.densities.basis.shapes import CELLS, GRID, LOG_STRETCH, NODES, STEP, Shapes
+from pymc_rdim.densities.family import WeightedSample
 from pymc_rdim.densities.student.fit import (
     fit_mixture,
     fit_student,
@@ -19,7 +19,7 @@ from pymc_rdim.densities.student.fit import (
 )
 from pymc_rdim.densities.triangular.density import MAX_LOG_SCALE, Triangular
 from pymc_rdim.densities.triangular.table import Table, row_codes
-from pymc_rdim.exact.posterior import Problem
+from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.numerics import Array, effective_size
 
 MAX_LEVELS = 256  # An integer that ranges over more values is treated as continuous.
@@ -28,45 +28,51 @@ DENSE = 30
 ROBUST_DF = 6.0
 MAX_SIZE = 130
 
-Fitter = Callable[[Problem, Array, Array], Triangular]
+MapFit = Callable[[Posterior, Array, Array], Triangular]
 
 
-def by_influence(known: Knowledge) -> list[Triangular]:
+def triangular_maps(sample: WeightedSample) -> list[Triangular]:
+    """Propose a map for each mode. They are slow to fit, so rounds take the orderings in turn."""
+    orderings = by_influence, oblique, in_model_order, by_cluster
+    return orderings[sample.turn % len(orderings)](sample)
+
+
+def by_influence(sample: WeightedSample) -> list[Triangular]:
     """Propose transports led by the coordinates that most affect the others' spread."""
-    return _for_each_mode(known, fit_triangular)
+    return _for_each_mode(sample, fit_triangular)
 
 
-def in_model_order(known: Knowledge) -> list[Triangular]:
+def in_model_order(sample: WeightedSample) -> list[Triangular]:
     """Propose transports in the model's own order, which lists parents before children."""
-    return _for_each_mode(known, partial(fit_triangular, ordering=_as_given))
+    return _for_each_mode(sample, partial(fit_triangular, ordering=_as_given))
 
 
-def oblique(known: Knowledge) -> list[Triangular]:
+def oblique(sample: WeightedSample) -> list[Triangular]:
     """Propose transports led by an oblique direction, or else by the second most influential."""
     second = partial(fit_triangular, ordering=_second_first)
-    return _for_each_mode(known, lambda *data: fit_oblique(*data) or second(*data))
+    return _for_each_mode(sample, lambda *data: fit_oblique(*data) or second(*data))
 
 
-def by_cluster(known: Knowledge) -> list[Triangular]:
+def by_cluster(sample: WeightedSample) -> list[Triangular]:
     """Propose a transport for each of a few clusters of the points."""
-    return oblique(replace(known, modes=fit_mixture(known.x, known.weights, 3)))
+    return oblique(replace(sample, modes=fit_mixture(sample.x, sample.weights, 3)))
 
 
-def _for_each_mode(known: Knowledge, fit: Fitter) -> list[Triangular]:
-    problem, fitted = known.problem, []
-    for shares in responsibilities(known.modes, known.x) if problem.size <= MAX_SIZE else []:
+def _for_each_mode(sample: WeightedSample, fit: MapFit) -> list[Triangular]:
+    posterior, fitted = sample.posterior, []
+    for shares in responsibilities(sample.modes, sample.x) if posterior.size <= MAX_SIZE else []:
         rows = shares > 0.01
-        mass = (shares * known.weights)[rows]
-        if mass.sum() > 0.01 and effective_size(mass / mass.sum()) > 6 * problem.size + 20:
-            fitted.append(fit(problem, known.x[rows], mass))
-            if problem.space.is_integer.any():
+        mass = (shares * sample.weights)[rows]
+        if mass.sum() > 0.01 and effective_size(mass / mass.sum()) > 6 * posterior.size + 20:
+            fitted.append(fit(posterior, sample.x[rows], mass))
+            if posterior.has_integers:
                 # A rare configuration's conditional is fitted to few points.
                 fitted.append(fitted[-1].widened(1.3))
     return fitted
 
 
 def fit_triangular(
-    problem: Problem,
+    posterior: Posterior,
     x: Array,
     weights: Array,
     ordering: Callable[[Array, Array], Array] | None = None,
@@ -75,7 +81,7 @@ def fit_triangular(
     weights = weights / weights.sum()
     values = np.rint(x)
     spans = np.ptp(values, axis=0)
-    tabulated = np.flatnonzero(problem.space.is_integer & (spans < MAX_LEVELS))
+    tabulated = np.flatnonzero(posterior.space.is_integer & (spans < MAX_LEVELS))
     rest = np.setdiff1d(np.arange(x.shape[1]), tabulated)
     x = x.copy()
     x[:, tabulated] = values[:, tabulated]
@@ -91,7 +97,7 @@ def fit_triangular(
         _conditional(atoms, j, weights, levels, len(tabulated) + DRIVERS)
         for j in range(len(tabulated), len(order))
     ]
-    table = _table(problem, tabulated, values[:, tabulated], weights) if tabulated.size else None
+    table = _table(posterior, tabulated, values[:, tabulated], weights) if tabulated.size else None
     log_shapes = np.array([_log_shape(fit[2], weights) for fit in fits]).reshape(-1, CELLS + 1)
     return Triangular(
         order,
@@ -104,10 +110,10 @@ def fit_triangular(
     )
 
 
-def fit_oblique(problem: Problem, x: Array, weights: Array) -> Triangular | None:
+def fit_oblique(posterior: Posterior, x: Array, weights: Array) -> Triangular | None:
     """Fit a transport led by the direction along which the spread changes, if that is oblique."""
     size, weights = x.shape[1], weights / weights.sum()
-    if size < 3 or problem.space.is_integer.any():
+    if size < 3 or posterior.has_integers:
         return None
     centre, scale = robust_scale(x, weights)
     y = (x - centre) / scale
@@ -130,7 +136,7 @@ def fit_oblique(problem: Problem, x: Array, weights: Array) -> Triangular | None
     sheared = x.copy()
     sheared[:, lead] = x @ mix
     fitted = fit_triangular(
-        problem, sheared, weights, lambda y, _: np.r_[lead, np.delete(np.arange(size), lead)]
+        posterior, sheared, weights, lambda y, _: np.r_[lead, np.delete(np.arange(size), lead)]
     )
     return replace(fitted, blend=mix[fitted.order[1:]])
 
@@ -260,11 +266,11 @@ def _log_shape(residuals: Array, weights: Array) -> Array:
     return best[1]
 
 
-def _table(problem: Problem, columns: Array, values: Array, weights: Array) -> Table:
-    reference, count = problem.reference, effective_size(weights)
+def _table(posterior: Posterior, columns: Array, values: Array, weights: Array) -> Table:
+    rough_prior, count = posterior.rough_prior, effective_size(weights)
     lowest, highest = values.min(axis=0), values.max(axis=0)
-    centre, half = reference.centre[columns], reference.scale[columns]
-    boxed = reference.boxed[columns] & (half < MAX_LEVELS)
+    centre, half = rough_prior.centre[columns], rough_prior.scale[columns]
+    boxed = rough_prior.boxed[columns] & (half < MAX_LEVELS)
     margin = 3 + (highest - lowest) // 2
     lowest = np.where(boxed, np.minimum(lowest, np.ceil(centre - half)), lowest - margin)
     highest = np.where(boxed, np.maximum(highest, np.floor(centre + half)), highest + margin)

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.storage import stored
 
 
 def row_codes(values: Array) -> Array:
@@ -14,6 +15,7 @@ def row_codes(values: Array) -> Array:
     return values.astype(np.int64).view(np.uint64) @ multipliers
 
 
+@stored("Table")
 @dataclass(frozen=True, eq=False)
 class Table:
     """Listed configurations, mixed with independent marginals that cover the unlisted ones.

@@ -1,6 +1,7 @@
 """Hamiltonian dynamics on rows of positions z and velocities v, with a standard normal v."""
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,8 @@ Force = Callable[[Array], Array]
 Residual = Callable[[Array], tuple[Array, Array]]
 
 FRICTION = 0.15  # The rate at which a path forgets its velocity.
+SHORTEST_STEP = 0.6  # Step sizes vary down to this share, so that no path is periodic.
+EVEN_SHARE = 0.3  # Of the schedule, this much rises evenly.
 
 
 def kinetic_energy(v: Array) -> Array:
@@ -27,30 +30,33 @@ def leapfrog(force: Force, z: Array, v: Array, step_size: Array, steps: int) -> 
     return z, -v
 
 
-def anneal(
-    residual: Residual, z: Array, steps: int, step_size: float, rng: Rng
-) -> tuple[Array, Array, Array]:
-    """Carry standard normal z towards N(z) exp(r(z)): annealed importance sampling (Neal, 2001).
+class Annealed(NamedTuple):
+    """The ends of annealed paths, r there, the log weights, and the share of steps accepted."""
 
-    Returns
-    -------
-    z, log_weight, acceptance : array
-    """
+    z: Array
+    residual: Array
+    log_weight: Array
+    acceptance: Array
+
+
+def anneal(residual: Residual, z: Array, steps: int, step_size: float, rng: Rng) -> Annealed:
+    """Carry standard normal z towards N(z) exp(r(z)): annealed importance sampling (Neal, 2001)."""
     powers = _schedule(steps)
     z, path, acceptance = travel(residual, z, powers[1:-1], step_size, rng)
-    return z, np.diff(powers) @ path, acceptance
+    return Annealed(z, path[-1], np.diff(powers) @ path, acceptance)
 
 
-def anneal_back(residual: Residual, z: Array, steps: int, step_size: float, rng: Rng) -> Array:
-    """Return the log weight of a path that ends at z, drawn by running it backwards."""
+def anneal_back(residual: Residual, z: Array, steps: int, step_size: float, rng: Rng) -> Annealed:
+    """Draw paths that end at z, by running them backwards."""
     powers = _schedule(steps)
-    return np.diff(powers) @ travel(residual, z, powers[-2:0:-1], step_size, rng)[1][::-1]
+    _, path, acceptance = travel(residual, z, powers[-2:0:-1], step_size, rng)
+    return Annealed(z, path[0], np.diff(powers) @ path[::-1], acceptance)
 
 
 def _schedule(steps: int) -> Array:
     """Return the powers. They linger at the ends, where walls close in and heavy tails open."""
     share = np.linspace(0, 1, steps + 2)
-    return 0.3 * share + 0.7 * np.sin(np.pi / 2 * share) ** 2
+    return EVEN_SHARE * share + (1 - EVEN_SHARE) * np.sin(np.pi / 2 * share) ** 2
 
 
 def travel(
@@ -73,7 +79,7 @@ def travel(
         r at the start and after each step.
     acceptance : array
     """
-    angle = step_size * rng.uniform(0.6, 1, (len(z), 1))
+    angle = step_size * rng.uniform(SHORTEST_STEP, 1, (len(z), 1))
     cos, sin, kept = np.cos(angle), np.sin(angle), np.exp(-FRICTION * angle)
     v, (r, slope) = rng.standard_normal(z.shape), residual(z)
     path, accepts = [r], []

@@ -14,7 +14,7 @@ from pymc_rdim.backend.program import Program
 from pymc_rdim.calls.tasks import CallFailed
 from pymc_rdim.calls.workers import WorkersFailed
 from pymc_rdim.errors import BudgetError, LikelihoodError, ModelError
-from pymc_rdim.exact.space import describe
+from pymc_rdim.exact.target.space import describe
 from pymc_rdim.model.evaluation.door import RuledOut
 from pymc_rdim.numerics import Array
 

@@ -16,7 +16,7 @@ from pytensor.graph.traversal import ancestors
 from pymc_rdim.backend.graph import lower_dims, shared_inputs, without_shape_draws
 from pymc_rdim.compat import stored_value
 from pymc_rdim.errors import ModelError
-from pymc_rdim.exact.space import Space
+from pymc_rdim.exact.target.space import Space
 from pymc_rdim.model.initial import initial_point
 from pymc_rdim.model.noise import Keys, noisy_boxes, refuse_biased, refuse_step
 from pymc_rdim.model.priors.kinds import is_foreign

@@ -67,3 +67,9 @@ def is_hierarchical(model: pm.Model, variables: Sequence[Variable]) -> bool:
     """Say whether an array among these value variables has another of them as a hyperparameter."""
     rvs = {model.values_to_rvs[variable] for variable in variables}
     return any(rv.ndim and not rvs.isdisjoint(laws.parents(model, rv)) for rv in rvs)
+
+
+def counts_with_an_integer(model: pm.Model, rv: Variable) -> bool:
+    """Say whether an integer's prior depends on another, which may then be its bound or total."""
+    free = [parent for parent in laws.parents(model, rv) if parent in model.free_RVs]
+    return not rv.dtype.startswith("float") and any("float" not in v.dtype for v in free)

@@ -11,9 +11,14 @@ from pymc.exceptions import TruncationError
 from pytensor.graph.basic import Variable
 
 from pymc_rdim.backend.graph import calls_user_code, static_size
-from pymc_rdim.densities.student.density import Independent
+from pymc_rdim.exact.target.rough_prior import RoughPrior
 from pymc_rdim.model.initial import initial_point_function
-from pymc_rdim.model.priors.kinds import is_flat, is_handwritten, may_be_multimodal
+from pymc_rdim.model.priors.kinds import (
+    counts_with_an_integer,
+    is_flat,
+    is_handwritten,
+    may_be_multimodal,
+)
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
 
@@ -32,9 +37,9 @@ ELEMENTS = 2**20  # Numbers that a scan evaluates at once.
 
 
 def prior_draws(target: Target) -> Array | None:
-    """Draw from the prior if it may have several modes, which a scan from one point would miss."""
+    """Draw from the prior if a scan from one point would miss modes, or bounds that move."""
     rvs = [target.model.values_to_rvs[variable] for variable in target.variables]
-    if not any(map(may_be_multimodal, rvs)):
+    if not any(may_be_multimodal(rv) or counts_with_an_integer(target.model, rv) for rv in rvs):
         return None
     count = int(np.clip(ELEMENTS // max(1, target.space.size), MIN_PRIOR_DRAWS, PRIOR_DRAWS))
     drawn = [rv for rv in rvs if not is_flat(rv)]
@@ -52,10 +57,8 @@ def prior_draws(target: Target) -> Array | None:
     return None
 
 
-def reference_density(
-    target: Target, start: Array, draws: Array | None = None
-) -> tuple[Independent, Array]:
-    """Return a rough stand-in for the prior, and which coordinates' priors give no scale."""
+def rough_prior(target: Target, start: Array, draws: Array | None = None) -> RoughPrior:
+    """Return a rough stand-in for the prior."""
     space = target.space
     centre, scale = start.copy(), np.full(space.size, DEFAULT_SCALE)
     boxed, unbounded = np.zeros(space.size, bool), np.zeros(space.size, bool)
@@ -78,9 +81,15 @@ def reference_density(
             np.where(wider, (low + high) / 2, centre),
             np.where(wider, (high - low) / 3, scale),
         )
+        # An integer's bounds were read at the start, and may move with another variable.
+        low = np.minimum(centre - scale, draws.min(axis=0) - 0.5)
+        high = np.maximum(centre + scale, draws.max(axis=0) + 0.5)
+        is_bounded = boxed & space.is_integer
+        centre = np.where(is_bounded, (low + high) / 2, centre)
+        scale = np.where(is_bounded, (high - low) / 2, scale)
     # A start far from zero tells the scale of a variable whose prior does not.
     scale = np.where(unbounded & ~space.is_transformed, np.maximum(3.0, np.abs(centre) / 3), scale)
-    return Independent(centre, scale, boxed), unbounded
+    return RoughPrior(centre, scale, boxed, unbounded, draws)
 
 
 class _PriorProfile:

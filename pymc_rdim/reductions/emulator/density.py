@@ -1,18 +1,21 @@
 """Polynomials that stand in for the user's code, and envelopes that were fitted with them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations_with_replacement
-from typing import Any
 
 import numpy as np
 
-from pymc_rdim.densities.mixture import Density
+from pymc_rdim.errors import ModelError
+from pymc_rdim.exact.proposals import POINT, Density, Path, Proposal
+from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.storage import stored
 
 REACH = 3.5  # Standard deviations of the arguments, past which the polynomial is not trusted.
 
 
+@stored("Emulator")
 @dataclass(frozen=True, eq=False)
 class Emulator:
     """For each subject, its result as a polynomial in its whitened arguments.
@@ -75,16 +78,17 @@ class Emulator:
         return self.whitener.swapaxes(1, 2) @ np.where(beyond == 0, pulled[:, 1:linear], outside)
 
 
+@stored("Emulated", model=None)
 @dataclass(frozen=True, eq=False)
-class Emulated:
+class Emulated(Density):
     """A density that was fitted to a model with an emulator in place of the user's code.
 
-    Its paths run on that ``model``, a `Problem`; the true density alone weighs where they end.
+    Its paths run on that ``model``; the true density alone weighs where they end.
     """
 
     base: Density
     emulator: Emulator
-    model: Any = field(default=None, metadata={"stored": False})
+    model: Posterior | None = None
 
     @property
     def cost(self) -> float:
@@ -98,3 +102,25 @@ class Emulated:
     def log_density(self, x: Array) -> Array:
         """Return the log density of each row."""
         return self.base.log_density(x)
+
+    def bound(self, posterior: Posterior) -> "Emulated":
+        """Return it with the emulated model."""
+        if self.model is not None:
+            return self
+        if posterior.structure is None or posterior.structure.subjects is None:
+            raise ModelError("The envelope emulates calls that this model does not make.")
+        model = posterior.structure.subjects.emulated(self.emulator)
+        model = replace(model, angle_centre=posterior.angle_centre)
+        return replace(self, base=self.base.bound(model), model=model)
+
+    def proposal(self, posterior: Posterior, path: Path = POINT) -> Proposal:
+        """Return the emulated model's own trials."""
+        assert self.model is not None
+        return self.base.proposal(self.model, path)
+
+    def as_head_start(self, coordinates: Array | None = None) -> Density | None:
+        """Return the base's."""
+        return self.base.as_head_start(coordinates)
+
+    def __str__(self) -> str:
+        return f"{self.base}, emulated"

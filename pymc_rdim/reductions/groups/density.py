@@ -1,41 +1,47 @@
-"""The envelope of a hierarchy: h(φ) ∏ h(θⱼ | φ)."""
+"""The groups of a hierarchy given its hyperparameters: ∏ h(θⱼ | φ)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import scipy
 
-from pymc_rdim.densities.features import Atoms, Regression
-from pymc_rdim.densities.mixture import Density
-from pymc_rdim.densities.shapes import Shapes
+from pymc_rdim.densities.basis.features import Atoms, Regression
+from pymc_rdim.densities.basis.shapes import Shapes
+from pymc_rdim.densities.conditioned import Conditional
+from pymc_rdim.densities.retired import Classes
 from pymc_rdim.densities.student.density import StudentT
 from pymc_rdim.densities.triangular.density import MAX_LOG_SCALE
 from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.storage import stored
 
-GATES = (-1.0, 0.5, 2.0)
+GATES = (-1.0, 0.5, 2.0)  # In standard deviations of φ.
+SECONDS_PER_EFFECT = 1e-7
+CACHED_FLOATS, LEAST_ROWS = 2**16, 64
 
 
-def shared_atoms(shared: Array, region: StudentT | None) -> Atoms:
+def phi_atoms(phi: Array, region: StudentT | None) -> Atoms:
     """Return the atoms of standardised φ, followed by those of a logistic gate at each of GATES.
 
     Where φ is the log of a scale, a gate has the form of the groups' shrinkage factor.
     """
     if region is None:
-        return Atoms(shared.T)
+        return Atoms(phi.T)
     scale = np.linalg.norm(region.factor, axis=1)
-    y = ((shared - region.mean) / scale).T
+    y = ((phi - region.mean) / scale).T
     return Atoms(
         np.vstack([y, *(scipy.special.expit(2 * scale[:, None] * (y - knot)) for knot in GATES)])
     )
 
 
-def nearest(regions: tuple[StudentT, ...], shared: Array) -> Array:
+def nearest(regions: tuple[StudentT, ...], phi: Array) -> Array:
     """Return the number of the region that each row of φ belongs to."""
     if len(regions) < 2:
-        return np.zeros(len(shared), int)
-    return np.argmax([region.log_density(shared) for region in regions], axis=0)
+        return np.zeros(len(phi), int)
+    return np.argmax([region.log_density(phi) for region in regions], axis=0)
 
 
+@stored("Effects")
 @dataclass(frozen=True, eq=False)
 class Effects:
     """Continuous effects given φ, held with shape (effect, group, draw).
@@ -80,103 +86,57 @@ class Effects:
         return standard.sum(axis=0) - log_scale.sum(axis=(0, 1))
 
 
+@stored("GroupEffects")
 @dataclass(frozen=True, eq=False)
-class Classes:
-    """One integer for each group given φ, from ``lowest`` up, with regressed log odds.
-
-    Only envelopes that were stored in version 1 hold it.
-    """
-
-    lowest: int
-    levels: int
-    logits: Regression
-
-    def _probabilities(self, atoms: Atoms) -> Array:
-        logits = self.logits(atoms).reshape(self.levels, -1, atoms.standard.shape[1])
-        odds = np.exp(logits - logits.max(axis=0)) + 0.01 / logits[..., 0].size
-        return odds / odds.sum(axis=0)
-
-    def sample(self, rng: Rng, atoms: Atoms) -> Array:
-        """Return one draw for each value of φ."""
-        cumulative = self._probabilities(atoms)[:-1].cumsum(axis=0)
-        level = (cumulative < rng.random(cumulative.shape[1:])).sum(axis=0, keepdims=True)
-        return self.lowest + level + rng.uniform(-0.5, 0.5, level.shape)
-
-    def log_density(self, values: Array, atoms: Atoms) -> Array:
-        """Return the log density of each draw."""
-        level = np.rint(values) - self.lowest
-        index = level.clip(0, self.levels - 1).astype(np.intp)
-        chosen = np.take_along_axis(self._probabilities(atoms), index, axis=0)
-        return np.where(index == level, np.log(chosen), -np.inf).sum(axis=(0, 1))
-
-
-@dataclass(frozen=True, eq=False)
-class Grouped:
-    """Groups that are independent given the shared coordinates φ.
+class GroupEffects(Conditional):
+    """Groups that are independent given φ. θ holds the first effect of every group, and so on.
 
     Attributes
     ----------
-    shared : array of int
-        The coordinates of φ.
-    members : array of int, shape (effect, group)
-    marginal : Density or None
-        h(φ), unless there is no φ.
+    shape : tuple of int
+        The numbers of effects in a group, and of groups.
     regions, conditionals
         For each mode of φ, its place and the density of the groups there.
     """
 
-    shared: Array
-    members: Array
-    marginal: Density | None
+    shape: tuple[int, int]
     regions: tuple[StudentT, ...]
     conditionals: tuple[Effects | Classes, ...]
 
     @property
     def cost(self) -> float:
-        """A rough count of seconds to evaluate one point."""
-        return 1e-7 * self.members.size + (self.marginal.cost if self.marginal else 0.0)
+        """A rough count of seconds for one row."""
+        return SECONDS_PER_EFFECT * self.floats
 
-    def _blocks(self, shared: Array) -> list[tuple[Array, Effects | Classes, Atoms]]:
+    @property
+    def floats(self) -> int:
+        """The memory that one row takes."""
+        return self.shape[0] * self.shape[1]
+
+    def _blocks(self, phi: Array) -> Iterator[tuple[Array, Effects | Classes, Atoms]]:
         """Split rows by region, and into blocks that stay in cache."""
-        labels, step = nearest(self.regions, shared), max(64, 2**16 // self.members.size)
-        blocks = []
+        labels, step = nearest(self.regions, phi), max(LEAST_ROWS, CACHED_FLOATS // self.floats)
         for label, conditional in enumerate(self.conditionals):
-            region, inside = (
-                self.regions[label] if self.regions else None,
-                np.flatnonzero(labels == label),
-            )
+            region = self.regions[label] if self.regions else None
+            inside = np.flatnonzero(labels == label)
             for rows in (inside[i : i + step] for i in range(0, len(inside), step)):
-                blocks.append((rows, conditional, shared_atoms(shared[rows], region)))
-        return blocks
+                yield rows, conditional, phi_atoms(phi[rows], region)
 
-    def sample(self, rng: Rng, size: int) -> Array:
-        """Return independent draws, one in each row."""
-        shared = self.marginal.sample(rng, size) if self.marginal else np.empty((size, 0))
-        return self._drawn(rng, shared)
+    def sample(self, rng: Rng, phi: Array) -> Array:
+        """Return one draw for each row."""
+        latent = np.empty((len(phi), self.floats))
+        for rows, conditional, atoms in self._blocks(phi):
+            latent[rows] = conditional.sample(rng, atoms).reshape(-1, len(rows)).T
+        return latent
 
-    def complete(self, rng: Rng, shared: Array) -> tuple[Array, Array]:
-        """Draw the groups for given rows of φ; return whole rows, and log h(θ | φ)."""
-        x = self._drawn(rng, shared)
-        return x, self.log_conditional(x)
+    def draw(self, rng: Rng, phi: Array) -> tuple[Array, Array]:
+        """Return one draw for each row, and its log density."""
+        latent = self.sample(rng, phi)
+        return latent, self.log_density(phi, latent)
 
-    def _drawn(self, rng: Rng, shared: Array) -> Array:
-        x = np.empty((len(shared), len(self.shared) + self.members.size))
-        x[:, self.shared] = shared
-        for rows, conditional, atoms in self._blocks(shared):
-            x[np.ix_(rows, self.members.ravel())] = (
-                conditional.sample(rng, atoms).reshape(-1, len(rows)).T
-            )
-        return x
-
-    def log_conditional(self, x: Array) -> Array:
-        """Return log h(θ | φ) for each row."""
-        total = np.empty(len(x))
-        for rows, conditional, atoms in self._blocks(x[:, self.shared]):
-            total[rows] = conditional.log_density(x[rows].T[self.members], atoms)
-        return total
-
-    def log_density(self, x: Array) -> Array:
+    def log_density(self, phi: Array, latent: Array) -> Array:
         """Return the log density of each row."""
-        return self.log_conditional(x) + (
-            self.marginal.log_density(x[:, self.shared]) if self.marginal else 0
-        )
+        total = np.empty(len(phi))
+        for rows, conditional, atoms in self._blocks(phi):
+            total[rows] = conditional.log_density(latent[rows].T.reshape(*self.shape, -1), atoms)
+        return total

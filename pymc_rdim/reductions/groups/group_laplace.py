@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pymc_rdim.densities.features import Regression
-from pymc_rdim.densities.shapes import LOG_STRETCH, NODES, Shapes
+from pymc_rdim.densities.basis.features import Regression
+from pymc_rdim.densities.basis.shapes import LOG_STRETCH, NODES, Shapes
 from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.reductions.groups.density import Effects
 from pymc_rdim.reductions.groups.terms import Groups
@@ -19,14 +19,14 @@ Regress = Callable[[Array, Array | float], Regression]
 
 
 def _in_blocks(
-    function: Callable[[Array], tuple[Array, ...]], shared: Array, size: int
+    function: Callable[[Array], tuple[Array, ...]], phi: Array, size: int
 ) -> list[Array]:
     step = max(1, 2**15 // size)
-    results = [function(shared[i : i + step]) for i in range(0, len(shared), step)]
+    results = [function(phi[i : i + step]) for i in range(0, len(phi), step)]
     return [np.concatenate(column) for column in zip(*results, strict=True)]
 
 
-class NormalMatcher:
+class GroupLaplace:
     """Matches a normal to every continuous group by Newton's method, for many φ at once."""
 
     def __init__(self, groups: Groups, start: Array) -> None:
@@ -38,36 +38,36 @@ class NormalMatcher:
         # Newton's method starts from the solution at the best φ so far.
         self._best, self._centre = -np.inf, start[members]
         self._frame = (
-            0.3 * groups.problem.reference.scale[members][..., None] * np.eye(self._effects)
+            0.3 * groups.posterior.rough_prior.scale[members][..., None] * np.eye(self._effects)
         )
 
         self._spacing = np.full(len(members), FINE_SPACING)
-        self._spacing = self._widest_spacing(start[None, groups.shared])
+        self._spacing = self._widest_spacing(start[None, groups.hyperparameters])
 
-    def _widest_spacing(self, shared: Array) -> Array:
+    def _widest_spacing(self, phi: Array) -> Array:
         """Return a spacing for each group that keeps its differences off any steep wall."""
-        (centre,), (frame,), _ = self._newton(shared, self._centre, self._frame)
+        (centre,), (frame,), _ = self._newton(phi, self._centre, self._frame)
         spacings = SPACING / 2.0 ** np.arange(6)
         steps = np.einsum("s,k,gab->skbga", spacings, [1, -1], frame).reshape(-1, *centre.shape)
         logp = self.groups.terms(
-            shared.repeat(len(steps) + 1, 0), centre + np.r_[0 * steps[:1], steps]
+            phi.repeat(len(steps) + 1, 0), centre + np.r_[0 * steps[:1], steps]
         )
         drops = (logp[0] - logp[1:])[:, :-1].reshape(len(spacings), -1, len(centre)).max(axis=1)
         is_walled = ~(drops < WALL * spacings[:, None] ** 2 / 2)
         return np.r_[spacings, FINE_SPACING][is_walled.cumprod(axis=0).sum(axis=0)]
 
-    def _solve(self, shared: Array) -> tuple[Array, Array, Array]:
-        centre, frame, log_masses = self._newton(shared, self._centre, self._frame)
+    def _solve(self, phi: Array) -> tuple[Array, Array, Array]:
+        centre, frame, log_masses = self._newton(phi, self._centre, self._frame)
         logps = np.fmax(log_masses.sum(axis=1), -np.inf)
         if logps.max() > self._best:
             best = logps.argmax()
             self._best, self._centre, self._frame = logps[best], centre[best], frame[best]
         return centre, frame, log_masses
 
-    def log_marginal(self, shared: Array) -> Array:
+    def log_marginal(self, phi: Array) -> Array:
         """Return the approximate log density of each row of φ."""
         return _in_blocks(
-            lambda rows: (self._solve(rows)[2].sum(axis=1),), shared, self.groups.members.size
+            lambda rows: (self._solve(rows)[2].sum(axis=1),), phi, self.groups.members.size
         )[0]
 
     def conditional(
@@ -90,28 +90,26 @@ class NormalMatcher:
             self._shapes(centre, *typical[:2]),
         )
 
-    def _is_unimodal(
-        self, shared: Array, found: Array, frame: Array, masses: Array, rng: Rng
-    ) -> bool:
+    def _is_unimodal(self, phi: Array, found: Array, frame: Array, masses: Array, rng: Rng) -> bool:
         """Restart every group from dispersed points, and see whether any finds other mass."""
-        members, reference = self.groups.members.T, self.groups.problem.reference
-        starts = reference.centre[members] + reference.scale[members] * rng.normal(
+        members, rough_prior = self.groups.members.T, self.groups.posterior.rough_prior
+        starts = rough_prior.centre[members] + rough_prior.scale[members] * rng.normal(
             size=(8, *members.shape)
         )
-        starts[0] = 2 * reference.centre[members] - found[0]
-        others, _, other_masses = self._newton(np.tile(shared, (8, 1)), starts, frame)
+        starts[0] = 2 * rough_prior.centre[members] - found[0]
+        others, _, other_masses = self._newton(np.tile(phi, (8, 1)), starts, frame)
         distance = np.abs(np.linalg.solve(frame, (others - found)[..., None])).max(axis=(2, 3))
         rival = (distance > 4) & (other_masses[:, :-1] > masses[:, :-1] - 7)
         return bool(np.isfinite(masses).all() and not rival.any())
 
-    def _shapes(self, shared: Array, found: Array, frame: Array) -> Shapes:
+    def _shapes(self, phi: Array, found: Array, frame: Array) -> Shapes:
         """Tabulate each effect's conditional density along its axis."""
-        rows = np.tile(shared, (len(NODES), 1))
+        rows = np.tile(phi, (len(NODES), 1))
         lines = (found + NODES[:, None, None] * frame[..., a] for a in range(self._effects))
         tables = [self.groups.terms(rows, line)[:, :-1].T + LOG_STRETCH for line in lines]
         return Shapes.with_floor(np.concatenate(tables), 0.02 / self.groups.members.size)
 
-    def _newton(self, shared: Array, centre: Array, frame: Array) -> tuple[Array, Array, Array]:
+    def _newton(self, phi: Array, centre: Array, frame: Array) -> tuple[Array, Array, Array]:
         """Return each group's centre and frame for each row of φ, and the log of its mass.
 
         Parameters
@@ -125,20 +123,18 @@ class NormalMatcher:
             The last has shape (row, group + 1), and ends with φ's own term.
         """
         effects, groups = self.groups.members.shape
-        shape = (len(shared), groups, effects)
+        shape = (len(phi), groups, effects)
         centre = np.array(np.broadcast_to(centre, shape))
         frame = np.array(np.broadcast_to(frame, (*shape, effects)))
-        log_masses = np.full((len(shared), groups + 1), -np.inf)
+        log_masses = np.full((len(phi), groups + 1), -np.inf)
         left, right = np.triu_indices(effects, 1)
         unit = np.eye(effects)
         stencil = np.vstack([np.zeros(effects), unit, -unit, unit[left] + unit[right]])
-        rows, spacing = np.arange(len(shared)), self._spacing[:, None]
+        rows, spacing = np.arange(len(phi)), self._spacing[:, None]
         last_centre, last_logp = centre.copy(), np.full(shape[:2], -np.inf)
         for sweep in range(MAX_SWEEPS):
             points = centre[rows] + spacing * np.einsum("rgab,sb->srga", frame[rows], stencil)
-            terms = self.groups.terms(
-                np.tile(shared[rows], (len(stencil), 1)), np.concatenate(points)
-            )
+            terms = self.groups.terms(np.tile(phi[rows], (len(stencil), 1)), np.concatenate(points))
             terms = terms.reshape(len(stencil), len(rows), -1)
             logp = terms[0, :, :-1]
             slope, change = _parabola(

@@ -1,71 +1,187 @@
-"""Fitting h(φ) ∏ h(θⱼ | φ): integrate the groups out, fit φ, then regress the groups on φ."""
+"""Integrating a hierarchy's groups out one by one, for the envelope h(φ) ∏ h(θⱼ | φ).
 
-from dataclasses import replace
+Given φ the groups are independent, so π(φ) is a product of small integrals, each by Laplace's method
+(Tierney and Kadane, 1986). Once φ is fitted, each group's centre and scale are regressed on it.
+"""
+
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
 
 import numpy as np
 
-from pymc_rdim.densities import features as kinds
-from pymc_rdim.densities.features import ONE, Regression, atom
-from pymc_rdim.densities.regression import least_squares
+from pymc_rdim.budgets import Allowance
+from pymc_rdim.densities.basis import features as kinds
+from pymc_rdim.densities.basis.features import ONE, Regression, atom
+from pymc_rdim.densities.basis.regression import least_squares
+from pymc_rdim.densities.conditioned import Conditioned
+from pymc_rdim.densities.pool import Pool
 from pymc_rdim.densities.student.density import StudentT
-from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.exact.settings import POINT
-from pymc_rdim.exact.space import Space
-from pymc_rdim.fit.candidate import Fit
-from pymc_rdim.fit.pool import Pool
-from pymc_rdim.numerics import Array, Rng, normalise, resample
-from pymc_rdim.reductions.groups.density import GATES, Grouped, nearest, shared_atoms
-from pymc_rdim.reductions.groups.group_laplace import NormalMatcher, Regress
+from pymc_rdim.exact.kernels import involutive
+from pymc_rdim.exact.moves import Move, Outcome, Walkers
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.exact.target.space import Space
+from pymc_rdim.learning.audit import Audit, AuditPlan
+from pymc_rdim.learning.candidate import Candidate
+from pymc_rdim.learning.learner import EVEN_TRIALS_PER_ESS
+from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.reductions import marginal
+from pymc_rdim.reductions.groups.density import GATES, GroupEffects, nearest, phi_atoms
+from pymc_rdim.reductions.groups.group_laplace import GroupLaplace, Regress
 from pymc_rdim.reductions.groups.terms import Groups, find_groups
-from pymc_rdim.reductions.marginal import (
-    Marginal,
-    Proposal,
-    assemble,
-    fit_marginal,
-    marginal_problem,
-)
-from pymc_rdim.search.modes import finite_start
+from pymc_rdim.reductions.reduction import Lift, Option, Reduction
+from pymc_rdim.search.probes import finite_start
+from pymc_rdim.search.start import Start
 
-MAX_SPREAD = 3.0
+# One φ takes a run of Newton's method, and more with each effect of a group.
+DIFFICULTY_PER_HYPERPARAMETER, DIFFICULTY_PER_EFFECT = 2, 3
+SECONDS_PER_COORDINATE, EVALUATIONS_PER_BATCH = 2e-8, 3
+# If log W spreads by more between these quantiles even at the φ that the groups' shapes were
+# tabulated for, φ is not worth fitting.
+PILOT_TRIALS, PILOT_QUANTILES, MAX_SPREAD = 64, (0.3, 0.9), 3.0
+
+LEAST_REGION = 1e-3  # A mode of φ with less weight gets no regressions of its own.
+TAIL_TRIALS = Allowance(0.03, 300, 3000)  # The regressions must hold well into the tails of φ.
+BASE_DESIGN, DESIGN_PER_FEATURE = 200, 5
+DESIGN_DEPTH, DESIGN_TEMPERATURE = 11, 3  # Nats below the top, past one a coordinate; and weights.
+# Scales get gates, up to this many. Up to these sizes of φ, all get bends, and products with gates.
+MOST_GATED, MOST_CURVED, MOST_CROSSED = 6, 8, 12
+
+AUDITED = Allowance(0.02, 300, 1000)
+STEPS, LOG_STRIDES = 4, (-2.0, 1.0)  # In a sweep. Their range finds a group that h misjudges.
 
 
-def independent_groups(problem: Problem, rng: Rng) -> list[Proposal]:
-    """Propose an envelope if some vectors' entries are independent and unimodal given the rest."""
-    x = finite_start(problem, rng)
-    moved = x + 0.01 * problem.reference.scale * rng.uniform(0.5, 1, problem.size)
-    if (groups := find_groups(problem, x, moved)) is None:
+def independent_groups(posterior: Posterior, start: Start, rng: Rng) -> list[Option]:
+    """Offer the vectors whose entries are independent given the rest."""
+    if not marginal.is_worth_integrating(posterior):
         return []
-    # One φ takes a run of Newton's method, and more with each effect of a group.
-    difficulty = 2 * len(groups.shared) + 3 * len(groups.members) - 4
-    return [Proposal(difficulty, partial(_fit, groups, x, rng))]
+    x = finite_start(posterior, start.points, rng)
+    if (groups := find_groups(posterior, x, rng)) is None:
+        return []
+    difficulty = DIFFICULTY_PER_HYPERPARAMETER * len(groups.hyperparameters)
+    difficulty += DIFFICULTY_PER_EFFECT * (len(groups.members) - 1) - 1
+    return [Option(difficulty, partial(_prepare, groups, start, x, rng))]
 
 
-def _fit(groups: Groups, x: Array, rng: Rng) -> Fit | None:
-    matcher, problem = NormalMatcher(groups, x), groups.problem
-    start = x[None, groups.shared]
-    regress = _regressor(np.array([[ONE, ONE]]), start, np.ones(1), None)
-    if (effects := matcher.conditional(start, start[0], regress, rng)) is None:
+def _prepare(groups: Groups, start: Start, x: Array, rng: Rng) -> "IndependentGroups | None":
+    laplace, posterior, phi = GroupLaplace(groups, x), groups.posterior, x[groups.hyperparameters]
+    constant = _regressor(np.array([[ONE, ONE]]), phi[None], np.ones(1), None)
+    if (effects := laplace.conditional(phi[None], phi, constant, rng)) is None:
         return None
-    density = Grouped(groups.shared, groups.members, None, (), (effects,))
-    if not len(groups.shared):
-        return assemble(problem, density, None, POINT, rng)
-    # If the groups' shapes fail even at the φ that they were tabulated for, φ is not worth fitting.
-    trials, log_h = density.complete(rng, start.repeat(64, axis=0))
-    low, high = np.quantile(np.fmax(problem.log_density(trials) - log_h, -1e10), [0.3, 0.9])
-    if len(groups.members) > 1 and high - low > MAX_SPREAD:
-        return None
-    cost = matcher.evaluations * (problem.cost + 2e-8 * problem.size)
-    of_shared = marginal_problem(
-        problem, groups.shared, matcher.log_marginal, cost, matcher.evaluations // 3
+    at_start = GroupEffects(groups.members.shape, (), (effects,))
+    if not len(phi):
+        return IndependentGroups(posterior, None, start, laplace, at_start)
+    if len(groups.members) > 1:
+        trials, log_h = _density(groups, at_start).complete(rng, np.tile(phi, (PILOT_TRIALS, 1)))
+        log_ratios = np.fmax(posterior.log_density(trials) - log_h, -np.inf)
+        if not np.ptp(np.quantile(log_ratios, PILOT_QUANTILES, method="lower")) <= MAX_SPREAD:
+            return None
+    cost = laplace.evaluations * (posterior.cost + SECONDS_PER_COORDINATE * posterior.size)
+    batches = laplace.evaluations // EVALUATIONS_PER_BATCH
+    inner = marginal.marginal_posterior(
+        posterior, groups.hyperparameters, laplace.log_marginal, cost, batches
     )
-    marginal = fit_marginal(replace(of_shared, roughness=matcher.roughness), start[0], rng)
-    return _given_shared(matcher, marginal, rng)
+    inner = replace(inner, roughness=laplace.roughness)
+    start = marginal.marginal_start(inner, start, groups.hyperparameters, phi)
+    return IndependentGroups(posterior, inner, start, laplace, at_start)
+
+
+@dataclass(frozen=True, eq=False)
+class IndependentGroups(Reduction):
+    """The posterior of φ with each group integrated out, and the groups' density at the start."""
+
+    laplace: GroupLaplace
+    at_start: GroupEffects
+
+    def lift(self, inner: Candidate | None, rng: Rng) -> Lift | None:
+        """Describe the groups given φ, unless one has several modes or they are tied there."""
+        groups = self.laplace.groups
+        effects = self.at_start if inner is None else self._regressed(inner, rng)
+        if effects is None:
+            return None
+        density = replace(_density(groups, effects), marginal=inner.density if inner else None)
+        posterior = marginal.whole_posterior(self.posterior, density, inner)
+        probes, _ = density.complete(rng, marginal.across_the_fit(posterior, inner, rng))
+        if not groups.hold_at(probes, rng):
+            return None
+        # Where the regressions fail, whole trials all weigh little. So the walkers have the masses
+        # that the integral gives their φ, and find the groups' true places by moving.
+        count = AUDITED.at(posterior.cost + density.cost)
+        phi, log_mass = np.empty((count, 0)), np.zeros(count)
+        if inner is not None:
+            pool = inner.learned[1]
+            rows = np.flatnonzero(pool.held_out)[-count:]
+            phi, log_mass = pool.x[rows], pool.log_weights[rows]
+        x, log_h = density.complete(rng, phi)
+        walkers = Walkers.at(posterior, posterior.space.rounded(x))
+        log_evidence = float(np.median(walkers.logp - log_h - density.log_marginal(phi)))
+        if not np.isfinite(log_evidence):
+            return None
+        move, recorded = _GroupMove(groups, effects), groups.hyperparameters
+        plan = AuditPlan(walkers, log_mass, move, count, sweeps=1, recorded=recorded)
+        return Lift(posterior, inner, density, plan, log_evidence)
+
+    def price(self, lift: Lift, found: Audit, rng: Rng) -> Candidate | None:
+        """Choose c by whole trials."""
+        candidate = marginal.price_marginal(lift, found, rng)
+        # Over many groups, uneven weights are the sign of a far heavier tail.
+        return candidate and replace(candidate, good_trials_per_ess=EVEN_TRIALS_PER_ESS)
+
+    def _regressed(self, inner: Candidate, rng: Rng) -> GroupEffects | None:
+        """Regress the groups on φ, near each of its modes."""
+        (mixture, pool), pairs = inner.learned, _features(inner.posterior.space)
+        regions = tuple(mode for weight, mode in mixture.students if weight > LEAST_REGION)
+        pool.add(mixture.widened(), TAIL_TRIALS.at(inner.posterior.cost))
+        labels, conditionals = nearest(regions, pool.x), []
+        count = BASE_DESIGN + DESIGN_PER_FEATURE * len(pairs)
+        for label, region in enumerate(regions):
+            if not (inside := (labels == label) & ~pool.held_out).any():
+                return None
+            rows = _design(pool, inside, count, rng)
+            design, logp = pool.x[rows], pool.logp[rows]
+            centre = design[logp.argmax()] if inner.posterior.has_integers else region.mean
+            weights = np.exp((logp - logp.max()) / DESIGN_TEMPERATURE)
+            regress = _regressor(pairs, design, weights, region)
+            if (effects := self.laplace.conditional(design, centre, regress, rng)) is None:
+                return None
+            conditionals.append(effects)
+        return GroupEffects(self.at_start.shape, regions, tuple(conditionals))
+
+
+@dataclass(frozen=True, eq=False)
+class _GroupMove(Move):
+    """Random steps of every group at once with φ held, each tested by that group's own term."""
+
+    groups: Groups
+    effects: GroupEffects
+
+    def sweep(self, posterior: Posterior, walkers: Walkers, rng: Rng) -> tuple[Walkers, Outcome]:
+        groups, x = self.groups, walkers.x.copy()
+        phi, values = x[:, groups.hyperparameters], x[:, groups.members.T]
+        differences = self.effects.sample(rng, phi) - self.effects.sample(rng, phi)
+        differences = differences.reshape(len(x), *self.effects.shape).swapaxes(1, 2)
+        terms = groups.terms(phi, values)[:, :-1]
+        for _ in range(STEPS):
+            strides = np.exp(rng.uniform(*LOG_STRIDES, terms.shape)) * rng.choice(
+                [-1, 1], terms.shape
+            )
+            new, _ = involutive.random_walk(values, strides[..., None] * differences)
+            new_terms = groups.terms(phi, new)[:, :-1]
+            log_uniform = -rng.standard_exponential(terms.shape)
+            accepted, _ = involutive.transition(terms, new_terms, 0.0, log_uniform)
+            values = np.where(accepted[..., None], new, values)
+            terms = np.where(accepted, new_terms, terms)
+        x[:, groups.members.T] = values
+        moved = Walkers.at(posterior, posterior.space.rounded(x))
+        return moved, Outcome(accepted.mean(axis=1), np.zeros(len(x), bool))
+
+
+def _density(groups: Groups, effects: GroupEffects) -> Conditioned:
+    return Conditioned(groups.hyperparameters, groups.members.ravel(), None, effects)
 
 
 def _regressor(pairs: Array, design: Array, weights: Array, region: StudentT | None) -> Regress:
-    features = shared_atoms(design, region).features(pairs)
+    features = phi_atoms(design, region).features(pairs)
 
     def regress(targets: Array, precision: Array | float) -> Regression:
         targets = np.nan_to_num(targets.reshape(-1, len(design)))
@@ -74,66 +190,24 @@ def _regressor(pairs: Array, design: Array, weights: Array, region: StudentT | N
     return regress
 
 
-def _given_shared(matcher: NormalMatcher, marginal: Marginal, rng: Rng) -> Fit | None:
-    """Describe the groups near each mode of φ."""
-    groups, pool, of_shared = matcher.groups, marginal.pool, marginal.fit.problem
-    pairs = _pairs(of_shared.space)
-    regions = tuple(mode for weight, mode in marginal.draft.students if weight > 1e-3)
-    # The regressions must hold well into the tails of φ.
-    pool.add(marginal.widened(), of_shared.affordable(0.03, 300, 3000))
-    labels, conditionals = nearest(regions, pool.x), []
-    for label, region in enumerate(regions):
-        rows = _design(pool, (labels == label) & ~pool.held_out, 200 + 5 * len(pairs), rng)
-        design, logp = pool.x[rows], pool.logp[rows]
-        centre = design[logp.argmax()] if of_shared.space.is_integer.any() else region.mean
-        regress = _regressor(pairs, design, np.exp((logp - logp.max()) / 3), region)
-        if (effects := matcher.conditional(design, centre, regress, rng)) is None:
-            return None
-        conditionals.append(effects)
-    density = Grouped(
-        groups.shared, groups.members, marginal.fit.density, regions, (*conditionals,)
-    )
-    fit = assemble(groups.problem, density, marginal, POINT, rng)
-    missed = _missed_mass(groups.problem, density, pool, of_shared.affordable(0.1, 400, 3000), rng)
-    return None if fit is None else replace(fit, plan=fit.plan.missing(missed))
-
-
-def _missed_mass(problem: Problem, density: Grouped, pool: Pool, count: int, rng: Rng) -> float:
-    """Return the mass of φ where the regressions fail.
-
-    Trials there all get low weights, and would raise no alarm. So they are compared with the
-    integral, the lowest again and again, as any one may come from the defensive tails.
-    """
-    rows = np.flatnonzero(pool.held_out)[-count:]
-    weights = normalise(pool.log_weights[rows])
-    deficit, low = np.full(len(rows), -np.inf), np.arange(len(rows))
-    for _ in range(8):
-        x, log_h = density.complete(rng, pool.x[rows[low]])
-        deficit[low] = np.fmax(deficit[low], problem.log_density(x) - log_h - pool.logp[rows[low]])
-        low = np.argsort(deficit)[: len(low) // 2 + 1]
-    typical = deficit[resample(weights, 200, rng)]
-    spread = np.median(np.abs(typical - np.median(typical)))
-    return float(weights @ ~(deficit > np.median(typical) - 3 - 6 * spread))
-
-
-def _pairs(space: Space) -> Array:
-    """Return the features of φ on which the groups depend."""
+def _features(space: Space) -> Array:
+    """Return the features of φ on which the groups depend, as pairs of atoms."""
     size = space.size
-    logged = np.flatnonzero(space.is_transformed)[:6].tolist()
+    scales = np.flatnonzero(space.is_transformed)[:MOST_GATED].tolist()
     linear = [atom(i, kinds.LINEAR) for i in range(size)]
-    gates = [atom(size * (1 + k) + i, kinds.LINEAR) for i in logged for k in range(len(GATES))]
-    curved = range(size) if size <= 8 else logged
+    gates = [atom(size * (1 + k) + i, kinds.LINEAR) for i in scales for k in range(len(GATES))]
+    curved = range(size) if size <= MOST_CURVED else scales
     pairs = [(ONE, ONE), *((a, ONE) for a in linear + gates)]
     pairs += [(atom(i, kind), ONE) for i in curved for kind in kinds.BENDS]
-    pairs += [(a, b) for a in linear for b in gates] if size <= 12 else []
+    pairs += [(a, b) for a in linear for b in gates] if size <= MOST_CROSSED else []
     pairs += [(linear[i], linear[j]) for i, j in combinations(range(size), 2) if {i, j} & {*curved}]
     return np.array(pairs)
 
 
 def _design(pool: Pool, inside: Array, count: int, rng: Rng) -> Array:
-    """Pick trials of φ in a region, spread evenly over the logps that can matter."""
+    """Pick trials of φ in a region, spread evenly over the log densities that can matter."""
     drop = pool.logp[inside].max() - pool.logp
-    rows = np.flatnonzero(inside & (drop < 11 + pool.x.shape[1]))
+    rows = np.flatnonzero(inside & (drop < DESIGN_DEPTH + pool.x.shape[1]))
     levels = drop[rows].astype(int)
     chance = 1 / np.sqrt(np.bincount(levels)[levels])
     return rng.choice(rows, min(count, len(rows)), replace=False, p=chance / chance.sum())

@@ -5,56 +5,25 @@ quadratic in u that is the same for all φ, as in Durbin and Koopman (1997). Eve
 model's own, so Q follows φ exactly into a funnel's neck, centred or not.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Protocol
 
 import numpy as np
 import scipy
 
 from pymc_rdim.densities.conditioned import BLOCK_FLOATS, Gaussian
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.exact.target.structure import Split
 from pymc_rdim.numerics import Array
 from pymc_rdim.reductions.latent.precision import Factors, Layout, factorisation_seconds
+from pymc_rdim.storage import stored
 
 # Slopes are linear in θ, so a long step is as exact as a short one, and rounds less.
 STEP = 32.0
 SPAN_TOLERANCE = 1e-6
 
 
-class Split(Protocol):
-    """A model seen as parameters φ and a latent vector θ. Each method takes rows of them.
-
-    Attributes
-    ----------
-    shared, latent : array of int
-        Their coordinates in the flat vector.
-    is_gaussian : bool
-        Whether the model is exactly Gaussian in θ given φ.
-    """
-
-    shared: Array
-    latent: Array
-    is_gaussian: bool
-
-    @property
-    def previous(self) -> Array:
-        """For each entry of θ, the one before it in a running sum that the graph shows, or −1."""
-
-    @property
-    def blocks(self) -> Array | None:
-        """For each entry of u, the number of its tensor; None unless `scores` depends on φ."""
-
-    def predictors(self, shared: Array, latent: Array) -> Array:
-        """Return u. It has no columns if the model is Gaussian given φ."""
-
-    def scores(self, shared: Array, predictors: Array) -> Array:
-        """Return the gradient in u of the terms that are not Gaussian."""
-
-    def slopes(self, shared: Array, latent: Array, scores: Callable[[Array], Array]) -> Array:
-        """Return the gradient in θ of the log density, with this function in place of `scores`."""
-
-
+@stored("Sites")
 @dataclass(frozen=True, eq=False)
 class Sites:
     """A quadratic in u, by its gradient ``score`` at ``anchor`` and minus its Hessian.
@@ -74,14 +43,12 @@ class Sites:
     ends: Array | None = None
     blocks: Array | None = None
 
-    def at(self, model: Split, shared: Array) -> tuple[Array, Array]:
+    def at(self, model: Split, phi: Array) -> tuple[Array, Array]:
         """Return the score for each row of φ, and the root of its curvature's factor."""
         if self.reach is None or self.ends is None or self.blocks is None:
-            return np.broadcast_to(self.score, (len(shared), len(self.score))), np.ones(
-                (len(shared), 1)
-            )
+            return np.broadcast_to(self.score, (len(phi), len(self.score))), np.ones((len(phi), 1))
         below, above = (
-            model.scores(shared, np.tile(self.anchor + side * self.reach, (len(shared), 1)))
+            model.scores(phi, np.tile(self.anchor + side * self.reach, (len(phi), 1)))
             for side in (-1, 1)
         )
         starts = np.flatnonzero(np.diff(self.blocks, prepend=-1))
@@ -98,6 +65,7 @@ class Sites:
         return score - root * (self.curvature @ (root * (predictors - self.anchor)).T).T
 
 
+@stored("LatentGaussian", model=None)
 @dataclass(frozen=True, eq=False)
 class LatentGaussian(Gaussian):
     """The conditional, in units of ``scale`` around ``centre``.
@@ -125,13 +93,15 @@ class LatentGaussian(Gaussian):
     span: Array
     probes: Array
     slope_cost: float
-    model: Split | None = field(default=None, metadata={"stored": False})
+    model: Split | None = None
+
+    reads_model = True
 
     @property
     def cost(self) -> float:
         """A rough count of seconds for one row."""
         layout, solving = self.layout, 2e-9 * self.layout.floats + 3e-8 * len(self.scale)
-        if self.model is not None and not len(self.model.shared):
+        if self.model is not None and not len(self.model.hyperparameters):
             return solving / 8
         products = (
             1
@@ -144,34 +114,44 @@ class LatentGaussian(Gaussian):
     @property
     def floats(self) -> int:
         """The memory that one row takes."""
-        is_fixed = self.model is not None and not len(self.model.shared)
+        is_fixed = self.model is not None and not len(self.model.hyperparameters)
         return (
             4 * len(self.scale)
             + 2 * len(self.sites.anchor)
             + (0 if is_fixed else self.layout.floats)
         )
 
-    def _products(self, shared: Array, vectors: Array) -> tuple[Array, Array]:
+    @property
+    def lacks_model(self) -> bool:
+        """Whether it has yet to be `bound`."""
+        return self.model is None
+
+    def bound(self, posterior: Posterior, hyperparameters: Array) -> "LatentGaussian":
+        """Return it with the model's split."""
+        assert posterior.structure is not None
+        return replace(self, model=posterior.structure.split_at(hyperparameters))
+
+    def _products(self, phi: Array, vectors: Array) -> tuple[Array, Array]:
         """Return the slope at the centre, and Q times each vector, for each row of φ."""
         assert self.model is not None
         layout, count = self.layout, len(vectors) + 1
         steps = layout.offsets(STEP * self.scale * vectors)
         points = self.centre + np.vstack([np.zeros_like(self.centre), steps])
-        rows, slopes = np.arange(len(shared) * count), []
-        score, root = self.sites.at(self.model, shared)
+        rows, slopes = np.arange(len(phi) * count), []
+        score, root = self.sites.at(self.model, phi)
         step = max(1, BLOCK_FLOATS // 4 // (len(self.scale) + len(self.sites.anchor)))
         for part in np.split(rows, rows[step::step]):
             of = part // count
             scores = partial(self.sites.gradient, score[of], root[of])
-            found = self.model.slopes(shared[of], points[part % count], scores)
+            found = self.model.slopes(phi[of], points[part % count], scores)
             slopes.append(layout.pulled(found) * self.scale)
-        stacked = np.concatenate(slopes).reshape(len(shared), count, -1)
+        stacked = np.concatenate(slopes).reshape(len(phi), count, -1)
         return stacked[:, 0], (stacked[:, :1] - stacked[:, 1:]) / STEP
 
-    def measured(self, shared: Array) -> tuple[Array, Array]:
+    def measured(self, phi: Array) -> tuple[Array, Array]:
         """Return Q's entries and the slope for rows of φ, by one product for each colour."""
         sparsity = self.layout.sparsity
-        slopes, products = self._products(shared, sparsity.seeds)
+        slopes, products = self._products(phi, sparsity.seeds)
         return sparsity.read(products), slopes
 
     @cached_property
@@ -184,18 +164,18 @@ class LatentGaussian(Gaussian):
     def _solver(self) -> Array:
         return np.linalg.pinv(self.responses, 1e-12)
 
-    def precisions(self, shared: Array) -> tuple[Array, Array]:
+    def precisions(self, phi: Array) -> tuple[Array, Array]:
         """Return Q's entries and the slope for rows of φ."""
         if not len(self.span):
-            return self.measured(shared)
-        slopes, products = self._products(shared, self.probes)
-        products = products.reshape(len(shared), -1)
+            return self.measured(phi)
+        slopes, products = self._products(phi, self.probes)
+        products = products.reshape(len(phi), -1)
         weights = products @ self._solver
         error = np.linalg.norm(weights @ self.responses - products, axis=1)
         entries = weights @ self.span
         outside = error > SPAN_TOLERANCE * np.linalg.norm(products, axis=1)
         if outside.any():
-            entries[outside] = self.measured(shared[outside])[0]
+            entries[outside] = self.measured(phi[outside])[0]
         return entries, slopes
 
     def _factors(self, entries: Array, slopes: Array) -> Factors:
@@ -206,9 +186,9 @@ class LatentGaussian(Gaussian):
         """The frame at a typical φ."""
         return self._factors(self.typical_entries[None], self.typical_slope[None])
 
-    def frames(self, shared: Array) -> Factors:
+    def frames(self, phi: Array) -> Factors:
         """Return the frames for rows of φ."""
-        return self.factorised(*self.precisions(shared)) if shared.shape[1] else self.typical
+        return self.factorised(*self.precisions(phi)) if phi.shape[1] else self.typical
 
     def factorised(self, entries: Array, slopes: Array) -> Factors:
         """Return the frames for these precisions, or the typical one where that fails."""
@@ -222,6 +202,7 @@ class LatentGaussian(Gaussian):
         return factors
 
 
+@stored("Regional")
 @dataclass(frozen=True, eq=False)
 class Regional(Gaussian):
     """Conditionals in the same units, each of which serves the φ that are nearest to its anchor."""
@@ -229,6 +210,8 @@ class Regional(Gaussian):
     anchors: Array
     whitener: Array
     parts: tuple[LatentGaussian, ...]
+
+    reads_model = True
 
     @property
     def cost(self) -> float:
@@ -246,13 +229,18 @@ class Regional(Gaussian):
         return self.parts[0].scale
 
     @property
-    def model(self) -> Split | None:
-        """The model, once it is given."""
-        return self.parts[0].model
+    def lacks_model(self) -> bool:
+        """Whether it has yet to be `bound`."""
+        return self.parts[0].lacks_model
 
-    def distances(self, shared: Array) -> Array:
+    def bound(self, posterior: Posterior, hyperparameters: Array) -> "Regional":
+        """Return it with one split of the model for all its parts."""
+        model = self.parts[0].bound(posterior, hyperparameters).model
+        return replace(self, parts=tuple(replace(part, model=model) for part in self.parts))
+
+    def distances(self, phi: Array) -> Array:
         """Return the distance of each row of φ from each anchor, in standard deviations."""
-        return np.linalg.norm((shared[:, None] - self.anchors) @ self.whitener, axis=2)
+        return np.linalg.norm((phi[:, None] - self.anchors) @ self.whitener, axis=2)
 
     def rebased(self, other: LatentGaussian) -> LatentGaussian:
         """Return a conditional with another's quadratics, in these units."""
@@ -262,14 +250,14 @@ class Regional(Gaussian):
         """Return these conditionals and one more."""
         return Regional(np.vstack([self.anchors, anchor]), self.whitener, (*self.parts, part))
 
-    def frames(self, shared: Array) -> Factors:
+    def frames(self, phi: Array) -> Factors:
         """Return the frames for rows of φ."""
         first = self.parts[0]
         if len(self.parts) == 1:
-            return first.frames(shared)
-        labels = np.nan_to_num(self.distances(shared)).argmin(axis=1)
-        entries, slopes = (np.empty((len(shared), len(v))) for v in (first.ridge, first.scale))
+            return first.frames(phi)
+        labels = np.nan_to_num(self.distances(phi)).argmin(axis=1)
+        entries, slopes = (np.empty((len(phi), len(v))) for v in (first.ridge, first.scale))
         for label in np.unique(labels):
             rows = labels == label
-            entries[rows], slopes[rows] = self.parts[label].precisions(shared[rows])
+            entries[rows], slopes[rows] = self.parts[label].precisions(phi[rows])
         return first.factorised(entries, slopes)

@@ -12,8 +12,10 @@ import numpy as np
 import scipy
 
 from pymc_rdim.numerics import Array
+from pymc_rdim.storage import stored
 
 
+@stored("Sparsity")
 @dataclass(frozen=True, eq=False)
 class Sparsity:
     """Where a symmetric matrix is nonzero, and how to read it from a few products.
@@ -42,6 +44,7 @@ class Sparsity:
         return half + half.T
 
 
+@stored("Layout")
 @dataclass(frozen=True, eq=False)
 class Layout:
     """Coordinates y in which a precision is a band followed by a border.

@@ -1,267 +1,240 @@
-"""The latent Gaussian family: crossed effects, fields, splines, Gaussian processes and the like."""
+"""Integrating out a latent field: crossed effects, walks, splines, Gaussian processes and the like.
+
+With h(θ | φ) = N(m(φ), Q(φ)⁻¹), the inner posterior is π(φ, m) / h(m | φ), as in Rue, Martino and
+Chopin (2009). That is exact if the model is Gaussian given φ. Otherwise a variational bound takes its
+place, and annealed paths remove what error the Gaussian leaves.
+"""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import scipy
 
-from pymc_rdim.densities.conditioned import Conditioned
+from pymc_rdim.budgets import POOR_MASS, TOLERATED_MASS, Allowance
+from pymc_rdim.densities.basis import features as kinds
+from pymc_rdim.densities.basis.features import ONE, Atoms, Regression, atom
+from pymc_rdim.densities.basis.regression import least_squares, select
 from pymc_rdim.densities.mixture import Mixture
-from pymc_rdim.exact.paths import choose_path, propose, refresh, step_cost
-from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.exact.settings import POINT, Path
-from pymc_rdim.fit.candidate import Fit
-from pymc_rdim.numerics import Array, Rng, normalise, weighted_quantile
-from pymc_rdim.reductions.latent.density import LatentGaussian, Regional, Split
-from pymc_rdim.reductions.latent.variational import Cloud, Fitter, diagonalised, prepare, with_span
-from pymc_rdim.reductions.marginal import (
-    Marginal,
-    Proposal,
-    Sample,
-    assemble,
-    fit_marginal,
-)
-from pymc_rdim.search.climb import climb
-from pymc_rdim.search.modes import finite_start
+from pymc_rdim.densities.pool import Pool
+from pymc_rdim.exact.paths import FieldMove
+from pymc_rdim.exact.proposals import POINT, Path
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.exact.target.structure import Split
+from pymc_rdim.learning.audit import LIGHT, Audit, AuditPlan
+from pymc_rdim.learning.candidate import Candidate
+from pymc_rdim.learning.path_length import MOST_STEPS, PILOT_POINTS, PathAim, choose_path
+from pymc_rdim.numerics import Array, Rng, log_sum_exp, weighted_quantile
+from pymc_rdim.reductions import marginal
+from pymc_rdim.reductions.latent.centring import centred, has_one_mode
+from pymc_rdim.reductions.latent.density import LatentGaussian, Regional
+from pymc_rdim.reductions.latent.pattern import Curvature
+from pymc_rdim.reductions.latent.variational import Variational, diagonalised, with_span
+from pymc_rdim.reductions.reduction import Lift, Option, Reduction
+from pymc_rdim.search.first_round import first_round
+from pymc_rdim.search.probes import finite_start
+from pymc_rdim.search.start import Findings, Start
+from pymc_rdim.stages import announce
 
 _log = logging.getLogger(__name__)
 
-RESTARTS, NEW_ANCHORS = 3, 3
-STUCK = 2.0  # A state whose log W stays this far above the usual, whatever θ does, holds a chain.
+NON_GAUSSIAN_DIFFICULTY = 3  # Paths cost about as much as this many more hyperparameters.
+SITE_PAIRS = Allowance(0.003, 24, 256)  # Antithetic draws of θ behind each quadratic.
+SPAN_REACH = 3  # Standard deviations of φ over which the matrices in Q(φ) are collected.
+DENSE_FLOATS = 30  # For each coordinate, past which a factor is worth diagonalising.
+PATH_AIM = PathAim(spread=1.3)
+BEST_STRIDE = 2.4  # Of a random walk, over the root of its size.
+
+# The audit starts from longer paths than the trials'. Its local steps turn θ through about this
+# angle, in a number within these limits.
+AUDITED, EXTRA_STEPS, AUDIT_ROUNDS = Allowance(0.3, 192, 1200), 8, (3, 3)
+LOCAL_ANGLE, LOCAL_STEPS = 4.0, (4, 32)
+USUAL = 0.4  # The quantile of log W under π that counts as usual.
+STUCK = 2.0  # A state whose log W stays this far above that, whatever it does, holds a chain.
+STUCK_PER_CYCLE, MOST_CYCLES = 4 * POOR_MASS, 3
+HEDGE = 1 / 8  # A lower bound on π(φ) falls too fast in the tails, so h(φ) gets wider ones.
+
+ATTEMPTS, NEW_ANCHORS, ANCHOR_STEPS, LEAST_ANCHORED = 4, 3, 6, POOR_MASS / 5
+# The bound's error is regressed on a few features of φ, in this many standard deviations.
+ERROR_RANGE, ERROR_FEATURES, ERROR_SCALE = (-5, 20), 8, 1.5
 
 
-def latent_gaussian(problem: Problem, rng: Rng) -> list[Proposal]:
-    """Propose an envelope for each way in which the model splits into φ and a latent θ."""
+def latent_fields(posterior: Posterior, start: Start, rng: Rng) -> list[Option]:
+    """Offer each way in which the model splits into φ and a latent θ."""
+    assert posterior.structure is not None
     return [
-        Proposal(
-            len(split.shared) + 3 * (not split.is_gaussian), partial(_fit, problem, split, rng)
+        Option(
+            len(split.hyperparameters) + (0 if split.is_gaussian else NON_GAUSSIAN_DIFFICULTY),
+            partial(_prepare, posterior, start, split, rng),
         )
-        for split in problem.splits()
+        for split in (
+            posterior.structure.splits() if marginal.is_worth_integrating(posterior) else ()
+        )
     ]
 
 
-def _fit(problem: Problem, split: Split, rng: Rng) -> Fit | None:
-    problem.announce("fitting the latent variables")
-    x = finite_start(problem, rng)
-    if (fitter := prepare(problem, split, x, rng)) is None:
+def _prepare(posterior: Posterior, start: Start, split: Split, rng: Rng) -> Reduction | None:
+    announce("fitting the latent variables")
+    if not (split.is_gaussian or posterior.has_gradient):
         return None
-    if (centred := _centred(fitter, x, rng)) is None:
+    x, hyperparameters = finite_start(posterior, start.points, rng), split.hyperparameters
+    phis = np.vstack([x, marginal.across_the_prior(posterior, x, hyperparameters, rng)])
+    curvature = Curvature.at(posterior, split, x, rng)
+    if curvature is None or (layout := curvature.layout(phis[:, hyperparameters], rng)) is None:
         return None
-    conditional, cloud, frame = centred
-    if not (split.is_gaussian or _is_trusted(fitter, conditional, cloud, rng)):
+    draws = rng.standard_normal((SITE_PAIRS.at(posterior.cost), len(split.latent)))
+    fit = Variational(posterior, split, layout, curvature.site_sparsity, draws)
+    if (typical := centred(fit, x, start.effort, rng)) is None:
         return None
-    conditional, path = with_span(conditional, cloud.shared, 3 * frame, rng), POINT
+    conditional, cloud, frame = typical
+    if not (split.is_gaussian or has_one_mode(fit, conditional, cloud, rng)):
+        return None
+    conditional = with_span(conditional, cloud.phi, SPAN_REACH * frame, rng)
+    path: Path | None = POINT
     if not split.is_gaussian:
-        pilot = (
-            cloud.shared + rng.standard_normal((problem.effort.pilot_points, len(frame))) @ frame.T
-        )
-        chosen = choose_path(
-            problem, fitter.density(conditional), pilot, problem.effort.latent_path, rng
-        )
-        if chosen is None:
-            return None
-        path = chosen
-    elif len(conditional.span) == 2 and conditional.layout.floats > 30 * problem.size:
-        fitter = replace(fitter, layout=diagonalised(conditional))
-        conditional = fitter.conditional(cloud._replace(diagonal=np.ones(len(cloud.mean))))
-    marginal = fit_marginal(fitter.marginal(conditional), cloud.shared, rng) if len(frame) else None
-    if split.is_gaussian:
-        return assemble(problem, fitter.density(conditional, marginal), marginal, path, rng)
-    whitener = np.linalg.inv(marginal.draft.main_mode.factor if marginal else frame).T
-    regional = Regional(cloud.shared[None], whitener, (conditional,))
-    return _confirmed(fitter, regional, marginal, path, rng)
+        pilot = cloud.phi + rng.standard_normal((PILOT_POINTS, len(frame))) @ frame.T
+        path = choose_path(posterior, fit.density(conditional), pilot, PATH_AIM, rng)
+    elif len(conditional.span) == 2 and layout.floats > DENSE_FLOATS * posterior.size:
+        fit = replace(fit, layout=diagonalised(conditional))
+        conditional = fit.conditional(cloud._replace(diagonal=np.ones(len(cloud.mean))))
+    if path is None:
+        return None
+    inner = fit.marginal(conditional) if len(frame) else None
+    if inner is not None:
+        start = marginal.marginal_start(inner, start, hyperparameters, cloud.phi)
+    regional = Regional(cloud.phi[None], np.linalg.inv(frame).T, (conditional,))
+    return LatentField(posterior, inner, start, fit, curvature, regional, path)
 
 
-class _Heard(NamedTuple):
-    """What the witness found.
+@dataclass(frozen=True, eq=False)
+class _FieldLift(Lift):
+    """A lift, with the estimates of log π(φ) that its audit's first walkers gave."""
 
-    Attributes
-    ----------
-    path : Path
-        With the local steps that it needs.
-    sample : Sample
-        The weights that would hold a chain.
-    estimates : array
-        Of log π(φ), at the sample's φ.
-    stuck : array
-        Each point's share of π, if its weight stays high whatever θ does, and otherwise zero.
-    """
+    estimates: Array | None = None
 
+
+@dataclass(frozen=True, eq=False)
+class LatentField(Reduction):
+    """The posterior of φ under the Gaussians of ``regional``, whose trials take this ``path``."""
+
+    fit: Variational
+    curvature: Curvature
+    regional: Regional
     path: Path
-    sample: Sample
-    estimates: Array
-    stuck: Array
+    attempt: int = 1
 
-
-def _confirmed(
-    fitter: Fitter, regional: Regional, marginal: Marginal | None, path: Path, rng: Rng
-) -> Fit | None:
-    """Mend what the witness finds: by quadratics fitted at that φ, and then by longer paths."""
-    problem, effort, fits = fitter.problem, fitter.problem.effort, []
-    for attempt in range(1, effort.latent_attempts + 1):
-        density = fitter.density(regional, marginal)
-        heard = _witness(problem, density, marginal, path, rng)
-        _log.debug(
-            "latent: %d anchors, %d steps, %.3f stuck",
-            len(regional.parts),
-            path.steps,
-            heard.stuck.sum(),
-        )
-        is_last = attempt == effort.latent_attempts
-        if is_last or heard.stuck.sum() < attempt * effort.poor_mass:
-            hedged = marginal and marginal.hedged()
-            fit = assemble(problem, density, hedged, heard.path, rng, heard.sample)
-            fits += [fit] if fit else []
-            if is_last or fit is None or fit.is_good:
-                break
-        anchors = len(regional.parts)
-        if marginal is not None:
-            regional = _anchored(fitter, regional, heard, marginal.draft.main_mode.factor, rng)
-            known = heard.sample.shared, heard.estimates
-            marginal = marginal.refitted(fitter.marginal(regional), *known, rng)
-        if len(regional.parts) == anchors or attempt == 2:
-            path = Path(min(2 * path.steps + 3, effort.latent_path.steps), path.step_size)
-    return min(fits, key=lambda fit: fit.rank, default=None)
-
-
-def _witness(
-    problem: Problem, density: Conditioned, marginal: Marginal | None, path: Path, rng: Rng
-) -> _Heard:
-    """Weigh states that much longer paths, and then local moves, have reached.
-
-    Their φ go far into its tails, where the Gaussian for θ may fail and every trial weigh little.
-    """
-    problem.announce("confirming")
-    effort, wide, stride = problem.effort, density, None
-    if marginal is not None:
-        wide = replace(
-            density, marginal=Mixture.of([(1, marginal.widened()), (1, marginal.fit.density)])
-        )
-        stride = 2.4 / np.sqrt(len(density.shared)) * marginal.draft.main_mode.factor
-    longer = Path(2 * path.steps + 8, path.step_size)
-    count = effort.witness_paths.at(longer.steps * step_cost(problem, density) + density.cost)
-    x, log_h = propose(problem, wide, longer, rng, count)
-    log_ratios = np.fmax(problem.log_density(x) - log_h, -1e300)
-    rows = normalise(log_ratios) > 1e-2 / count
-    x, log_ratios = x[rows], log_ratios[rows]
-    shared, shares, seen = x[:, density.shared], normalise(log_ratios), []
-    local = replace(path, local_steps=int(np.clip(effort.local_angle / path.step_size, 4, 32)))
-    for moves in (local, local, replace(local, stride=stride)):
-        x, logp, log_h, _ = refresh(problem, density, moves, x, rng)
-        seen.append(np.nan_to_num(logp - log_h, nan=np.inf))
-    excess = np.array(seen) - weighted_quantile(seen[0], shares, 0.4)
-    stuck = shares * (excess[:2].min(axis=0) > STUCK)
-    # With local moves, a weight holds a chain only if it is high again and again.
-    cycles = min(1 + int(stuck.sum() / (4 * effort.poor_mass)), 3)
-    path, own = replace(local, stride=stride, cycles=cycles), np.min(seen, axis=0)
-    if (
-        not path.steps
-        and shares @ (excess > effort.light_weights).mean(axis=0) < effort.tolerated_mass
-    ):
-        path, own = POINT, seen[0]
-    sample = Sample(shared, own + density.log_marginal(shared), shares)
-    return _Heard(path, sample, log_ratios + wide.log_marginal(shared), stuck)
-
-
-def _anchored(
-    fitter: Fitter, regional: Regional, heard: _Heard, frame: Array, rng: Rng
-) -> Regional:
-    """Fit new quadratics at the places with most stuck mass, unless they have their own."""
-    shared, mass = heard.sample.shared[heard.stuck > 0], heard.stuck[heard.stuck > 0]
-    z = shared @ regional.whitener
-    nearness = np.exp(-scipy.spatial.distance.cdist(z, z, "sqeuclidean") / (1 + z.shape[1]))
-    for _ in range(min(NEW_ANCHORS, len(mass))):
-        near = nearness[(nearness @ mass).argmax()]
-        if near @ mass < fitter.problem.effort.poor_mass / 5:
-            break
-        anchor, mass = (near * mass) @ shared / (near @ mass), mass * (1 - near) ** 2
-        if regional.distances(anchor[None]).min() > 1:
-            cloud = fitter.cloud(regional, anchor, len(fitter.draws))
-            other = regional.rebased(fitter.conditional(fitter.settle(cloud, most=6)[1]))
-            regional = regional.joined_by(anchor, with_span(other, anchor, frame, rng))
-    return regional
-
-
-def _centred(fitter: Fitter, x: Array, rng: Rng) -> tuple[LatentGaussian, Cloud, Array] | None:
-    """Fit θ's Gaussian and climb in φ by turns; also return a root of φ's covariance there.
-
-    Returns None if φ would take far longer to fit than Hamiltonian moves take to sample.
-    """
-    problem, shared = fitter.problem, fitter.split.shared
-    conditional, cloud, _ = fitter.settle(fitter.tight_cloud(x))
-    frame = np.diag(0.3 * np.minimum(problem.reference.scale[shared], 1))
-    for _ in range(12 if len(shared) else 0):
-        conditional = with_span(conditional, cloud.shared, frame, rng)
-        marginal = fitter.marginal(conditional)
-        if (
-            marginal.cost * len(shared) ** 2
-            > problem.effort.hessian_seconds * problem.effort.search
-        ):
+    def lift(self, inner: Candidate | None, rng: Rng) -> Lift | None:
+        """Draw θ given φ, unless Q has other entries there."""
+        first: LatentGaussian = self.regional.parts[0]
+        phis = marginal.across_the_fit(self.posterior, inner, rng)
+        if not all(self.curvature.holds(first.layout, phi, rng, first.scale) for phi in phis):
             return None
-        start = marginal.log_density(cloud.shared[None])
-        peak = climb(marginal, cloud.shared[None], start, frame)
-        frame = peak.frame[0] if peak.regular[0] else frame
-        _log.debug("latent: climbed %.1f, span %d", peak.logp[0] - start[0], len(conditional.span))
-        step = peak.x[0] - cloud.shared
-        conditional, cloud, bound = fitter.settle(fitter.cloud(conditional, peak.x[0], fitter.few))
-        # Fixed quadratics hold φ back, so along a ridge the step is doubled while that gains.
-        while not fitter.split.is_gaussian and peak.logp[0] > start[0] + 0.05:
-            guess = fitter.cloud(conditional, cloud.shared + step, fitter.few)
-            if (
-                not fitter.bound(guess) > bound - 50
-                or not (further := fitter.settle(guess, 10))[2] > bound
-            ):
+        density = self.fit.density(self.regional, inner.density if inner else None)
+        posterior, stride = marginal.whole_posterior(self.posterior, density, inner), None
+        if inner is not None:
+            stride = BEST_STRIDE / np.sqrt(inner.posterior.size) * inner.learned[0].main_mode.factor
+        steps, longer, count, rounds = 0, POINT, LIGHT.at(density.cost), (1, 1)
+        if not self.fit.split.is_gaussian:
+            steps = int(np.clip(LOCAL_ANGLE / self.path.step_size, *LOCAL_STEPS))
+            longer = replace(self.path, steps=2 * self.path.steps + EXTRA_STEPS)
+            count, rounds = AUDITED.at(density.proposal(posterior, longer).cost), AUDIT_ROUNDS
+        walkers, log_mass, estimates = marginal.wide_trials(
+            posterior, density, inner, count, rng, longer
+        )
+        move = FieldMove(steps, self.path.step_size, stride).bound(density)
+        plan = AuditPlan(
+            *(walkers, log_mass, move, len(log_mass), rounds),
+            sweeps=1,
+            is_cycled=steps > 0,
+            recorded=density.hyperparameters,
+        )
+        return _FieldLift(
+            posterior, inner, density, plan, log_sum_exp(log_mass), self.path, estimates
+        )
+
+    def price(self, lift: Lift, found: Audit, rng: Rng) -> Candidate | None:
+        """Choose c, and local moves if any weight is heavy; or wait, if many would outlast them."""
+        if self.fit.split.is_gaussian:
+            return marginal.price_marginal(lift, found, rng)
+        stuck = _stuck(found).sum()
+        _log.debug("latent: %d anchors, %s, %.3f stuck", len(self.regional.parts), self.path, stuck)
+        if self.attempt < ATTEMPTS and stuck >= self.attempt * POOR_MASS:
+            return None
+        if not self.path.steps and found.visits.mass_above(_usual(found) + STUCK) < TOLERATED_MASS:
+            return marginal.price_marginal(lift, found, rng, HEDGE, tail=found.visits)
+        move = lift.audit_plan.move
+        assert isinstance(move, FieldMove)
+        move = replace(move, cycles=min(1 + int(stuck / STUCK_PER_CYCLE), MOST_CYCLES))
+        return marginal.price_marginal(lift, found, rng, HEDGE, move, found.lasting)
+
+    def improve(self, lift: Lift, found: Audit, rng: Rng) -> Reduction | None:
+        """Fit quadratics at the φ where a chain would stick, and then lengthen the path."""
+        if self.fit.split.is_gaussian or self.attempt == ATTEMPTS:
+            return None
+        better = replace(self, attempt=self.attempt + 1)
+        if lift.inner is not None:
+            regional = self._anchored(found, lift.inner.learned[0].main_mode.factor, rng)
+            findings = _resumed(self.fit.marginal(regional), lift, rng)
+            start = replace(self.start, findings=findings)
+            better = replace(better, regional=regional, inner=findings.posterior, start=start)
+        if len(better.regional.parts) == len(self.regional.parts) or self.attempt == 2:
+            steps = min(2 * self.path.steps + 3, MOST_STEPS)
+            better = replace(better, path=replace(self.path, steps=steps))
+        return better
+
+    def _anchored(self, found: Audit, frame: Array, rng: Rng) -> Regional:
+        """Fit new quadratics at the places with most stuck mass, unless they have their own."""
+        fit, stuck = self.fit, _stuck(found)
+        regional = replace(self.regional, whitener=np.linalg.inv(frame).T)
+        phi, mass = found.lasting.x[stuck > 0], stuck[stuck > 0]
+        z = phi @ regional.whitener
+        nearness = np.exp(-scipy.spatial.distance.cdist(z, z, "sqeuclidean") / (1 + z.shape[1]))
+        for _ in range(min(NEW_ANCHORS, len(mass))):
+            near = nearness[(nearness @ mass).argmax()]
+            if near @ mass < LEAST_ANCHORED:
                 break
-            (conditional, cloud, bound), step = further, 2 * step
-        if fitter.split.is_gaussian or not peak.logp[0] > start[0] + 0.1:
-            break
-    if not fitter.split.is_gaussian:
-        cloud = fitter.settle(fitter.cloud(conditional, cloud.shared, len(fitter.draws)), most=4)[1]
-        conditional = fitter.conditional(cloud)
-    return conditional, cloud, frame
+            anchor, mass = (near * mass) @ phi / (near @ mass), mass * (1 - near) ** 2
+            if regional.distances(anchor[None]).min() > 1:
+                _, cloud, _ = fit.settle(fit.cloud(regional, anchor, len(fit.draws)), ANCHOR_STEPS)
+                other = regional.rebased(fit.conditional(cloud))
+                regional = regional.joined_by(anchor, with_span(other, anchor, frame, rng))
+        return regional
 
 
-def _is_trusted(fitter: Fitter, conditional: LatentGaussian, cloud: Cloud, rng: Rng) -> bool:
-    """Say whether θ given φ is log-concave, or at least shows no other mode to dispersed starts."""
-    reference, split = fitter.problem.reference, fitter.split
-    found = cloud._replace(offsets=cloud.offsets[: fitter.few])
-    level, centre = fitter.bound(found), reference.centre[split.latent]
-    scatter = np.minimum(reference.scale[split.latent], 2) * rng.uniform(
-        -1, 1, (RESTARTS, len(centre))
+def _usual(found: Audit) -> float:
+    return float(weighted_quantile(found.visits.log_ratios, found.visits.mass, USUAL))
+
+
+def _stuck(found: Audit) -> Array:
+    """Return each walker's share of π if its weight stayed high, and otherwise zero."""
+    return found.lasting.mass * (found.lasting.log_ratios > _usual(found) + STUCK)
+
+
+def _resumed(bound: Posterior, lift: Lift, rng: Rng) -> Findings:
+    """Go on from the last fit of φ, on a new bound less its error against the audit's estimates."""
+    assert isinstance(lift, _FieldLift) and lift.inner is not None and lift.estimates is not None
+    mixture, phi = lift.inner.learned[0], lift.audit_plan.walkers.x[:, lift.audit_plan.recorded]
+    mode, errors = mixture.main_mode, lift.estimates - bound.log_density(phi)
+    phi, errors = phi[np.isfinite(errors)], errors[np.isfinite(errors)]
+    # Steps and softened lines, as the correction must not run away beyond the points.
+    shapes = (kinds.SOFT, *kinds.STEPS)
+    pairs = np.array([(ONE, ONE), *((atom(i, k), ONE) for i in range(bound.size) for k in shapes)])
+
+    def atoms(rows: Array) -> Atoms:
+        return Atoms(((rows - mode.mean) / np.linalg.norm(mode.factor, axis=1)).T / ERROR_SCALE)
+
+    features, weights = atoms(phi).features(pairs), np.ones(len(errors))
+    errors = np.clip(errors - np.median(errors), *ERROR_RANGE)
+    chosen = select(features, errors, weights / len(errors), 1, len(errors), most=ERROR_FEATURES)
+    error = Regression(pairs[chosen], least_squares(features[chosen], errors, weights))
+    inner = replace(
+        bound,
+        evaluate=lambda rows: bound.evaluate(rows) + error(atoms(rows)),
+        angle_centre=lift.inner.posterior.angle_centre,
     )
-    starts = np.vstack([2 * centre - cloud.mean, centre + scatter])
-    if _is_log_concave(
-        fitter, cloud.shared, np.vstack([starts, found.points, cloud.mean + scatter])
-    ):
-        return True
-    # With no φ a funnel would hide in θ, and few coordinates are safer with the general families.
-    if not len(split.shared) or fitter.problem.size <= fitter.problem.effort.small_size:
-        return False
-    for mean in starts:
-        start = found._replace(mean=mean)
-        if np.isfinite(fitter.bound(start)):
-            _, other, bound = fitter.settle(start)
-            offset = other.mean - cloud.mean
-            distances = (
-                conditional.typical.whiten(offset[None])[0],
-                offset / cloud.offsets.std(axis=0),
-            )
-            moved = max(np.sum(np.abs(distance) > 6) for distance in distances)
-            _log.debug("latent: a restart moves %d coordinates, %.1f higher", moved, bound - level)
-            # Each coordinate may have a second mode of its own.
-            if moved and bound > level - 8 * moved:
-                return False
-    return True
-
-
-def _is_log_concave(fitter: Fitter, shared: Array, latent: Array) -> bool:
-    """Say whether each score depends on its own predictor alone, and falls with it at these θ."""
-    if len(fitter.site_sparsity.seeds) > 1:
-        return False
-    shared = np.tile(shared, (len(latent), 1))
-    u = np.sort(fitter.split.predictors(shared, latent), axis=0)
-    scores = fitter.split.scores(shared, u)
-    return not (np.diff(scores, axis=0) > 1e-6 * np.abs(scores).max(axis=0)).any()
+    pool = Pool(inner, rng)
+    pool.add(
+        Mixture.of([(1, mixture.density), (1, mixture.widened())]), first_round(inner, mixture)
+    )
+    return Findings(inner, mixture, pool, lift.inner.search, is_gaussian=True)

@@ -1,24 +1,29 @@
 """Discrete states given φ, independent or in a Markov chain, drawn from their exact conditional."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy
 
+from pymc_rdim.densities.conditioned import Conditional
 from pymc_rdim.densities.triangular.table import row_codes
+from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.numerics import Array, Rng, log_sum_exp
+from pymc_rdim.reductions.terms import NOBODY
+from pymc_rdim.storage import stored
 
 DEPTH = 200.0  # No level is this many nats less likely than another, so h covers them all.
 
 
+@stored("States", hyperparameters="shared", model=None)
 @dataclass(frozen=True, eq=False)
-class States:
+class States(Conditional):
     """A sequence of states, each of which is one row of ``levels``.
 
     Attributes
     ----------
-    shared : array of int
+    hyperparameters : array of int
         The coordinates of φ.
     members : array of int, shape (state, integer)
         The coordinates of each state: one integer, or a vector of counts.
@@ -31,13 +36,25 @@ class States:
         Gives the elementwise terms for rows of flat vectors.
     """
 
-    shared: Array
+    hyperparameters: Array
     members: Array
     levels: Array
     collector: "scipy.sparse.csr_array"
     is_chain: bool
     term_cost: float
-    model: Callable[[Array], Array] | None = field(default=None, metadata={"stored": False})
+    model: Callable[[Array], Array] | None = None
+
+    reads_model = True
+
+    @property
+    def lacks_model(self) -> bool:
+        """Whether it has yet to be `bound`."""
+        return self.model is None
+
+    def bound(self, posterior: Posterior, hyperparameters: Array) -> "States":
+        """Return it with the model's terms."""
+        assert posterior.structure is not None
+        return replace(self, model=posterior.structure.terms)
 
     @property
     def _tables(self) -> int:
@@ -53,13 +70,13 @@ class States:
         """The memory that one row takes."""
         return self._tables * len(self.members) + self.collector.shape[1]
 
-    def _terms(self, shared: Array) -> tuple[Array, Array]:
+    def _terms(self, phi: Array) -> tuple[Array, Array]:
         """Return the states' terms, with shape (state, row, level before, level), and φ's own."""
         assert self.model is not None
         count, is_odd = len(self.levels), np.arange(len(self.members)) % 2 == 1
-        x = np.empty((len(shared), len(self.shared) + self.members.size))
-        x[:, self.shared] = shared
-        tables = np.empty((len(self.members), len(shared), self._tables // count, count))
+        x = np.empty((len(phi), len(self.hyperparameters) + self.members.size))
+        x[:, self.hyperparameters] = phi
+        tables = np.empty((len(self.members), len(phi), self._tables // count, count))
         for before, level in np.ndindex(tables.shape[2:]):
             even, odd = (before, level) if self.is_chain else (level, level)
             x[:, self.members] = self.levels[np.where(is_odd, odd, even)]
@@ -70,9 +87,9 @@ class States:
             )
         return tables, terms[-1]
 
-    def _smoothed(self, shared: Array) -> tuple[Array, Array]:
+    def _smoothed(self, phi: Array) -> tuple[Array, Array]:
         """Return log P(level | the level before, φ) in the shape of `_terms`, and log π(φ)."""
-        tables, total = self._terms(shared)
+        tables, total = self._terms(phi)
         tops = tables.max(axis=(2, 3), keepdims=True)
         tables = np.fmax(tables - tops, -DEPTH)
         if self.is_chain:
@@ -82,29 +99,40 @@ class States:
         total = total + tops.sum(axis=0).ravel() + sums[: 1 if self.is_chain else None, :, 0].sum(0)
         return tables - sums[..., None], total
 
-    def log_marginal(self, shared: Array) -> Array:
+    def log_marginal(self, phi: Array) -> Array:
         """Return the log density of each row of φ, with the states summed out."""
-        return self._smoothed(shared)[1]
+        return self._smoothed(phi)[1]
+
+    def has_no_level(self, phi: Array) -> Array:
+        """Say at which rows of φ, possible in themselves, some state can take no listed level."""
+        tables, own = self._terms(phi)
+        return np.isfinite(own) & np.isneginf(tables.max(axis=(2, 3))).any(axis=0)
+
+    @property
+    def owners(self) -> Array:
+        """The later of the states that each elementwise term involves, or `NOBODY`."""
+        rows = self.collector.tocsc().indices
+        return np.where(rows == len(self.members), NOBODY, rows)
 
     def _log_probability(self, tables: Array, chosen: Array) -> Array:
         before = np.vstack([0 * chosen[:1], chosen[:-1]]) * self.is_chain
         states, rows = np.ogrid[: chosen.shape[0], : chosen.shape[1]]
         return tables[states, rows, before, chosen].sum(axis=0)
 
-    def draw(self, rng: Rng, shared: Array) -> tuple[Array, Array]:
+    def draw(self, rng: Rng, phi: Array) -> tuple[Array, Array]:
         """Return one draw for each row, and its log density."""
-        tables, rows = self._smoothed(shared)[0], np.arange(len(shared))
+        tables, rows = self._smoothed(phi)[0], np.arange(len(phi))
         uniform = rng.random((*tables.shape[:2], 1, 1))
         options = (np.exp(tables[..., :-1]).cumsum(axis=3) < uniform).sum(axis=3)
         chosen = options[..., 0].copy()
         for state in range(1, len(tables) if self.is_chain else 0):
             chosen[state] = options[state, rows, chosen[state - 1]]
-        values = self.levels[chosen.T].reshape(len(shared), -1)
+        values = self.levels[chosen.T].reshape(len(phi), -1)
         return values + rng.uniform(-0.5, 0.5, values.shape), self._log_probability(tables, chosen)
 
-    def log_density(self, shared: Array, latent: Array) -> Array:
+    def log_density(self, phi: Array, latent: Array) -> Array:
         """Return the log density of each row."""
         codes = row_codes(np.rint(np.nan_to_num(latent)).reshape(-1, self.members.shape[1]))
         matches = codes.reshape(len(latent), -1, 1) == row_codes(self.levels)
-        found = self._log_probability(self._smoothed(shared)[0], matches.argmax(axis=2).T)
+        found = self._log_probability(self._smoothed(phi)[0], matches.argmax(axis=2).T)
         return np.where(matches.any(axis=2).all(axis=1), found, -np.inf)

@@ -1,39 +1,111 @@
-"""Summing out labels, hidden Markov states and vectors of counts."""
+"""Summing out labels, hidden Markov states and vectors of counts.
+
+Given φ, the log density is a term for each state, or for each state and the one before it. So
+π(φ) is a product of sums, or the forward algorithm's (Baum and others, 1970), and θ is drawn exactly.
+"""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations_with_replacement
 from math import comb
 
 import numpy as np
 
-from pymc_rdim.densities.conditioned import Conditioned
-from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.exact.settings import Path
-from pymc_rdim.fit.candidate import Fit
-from pymc_rdim.numerics import Array, Rng
-from pymc_rdim.reductions.groups.terms import collector, owners
-from pymc_rdim.reductions.marginal import Proposal, assemble, fit_marginal, marginal_problem
+from pymc_rdim.budgets import MOST_HYPERPARAMETERS
+from pymc_rdim.densities.conditioned import BLOCK_FLOATS, Conditioned
+from pymc_rdim.densities.student.fit import robust_scale
+from pymc_rdim.exact.frames import Ellipsoid
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.learning.audit import LIGHT, Audit, AuditPlan, Explorer
+from pymc_rdim.learning.candidate import Candidate
+from pymc_rdim.numerics import Array, Rng, log_sum_exp, normalise
+from pymc_rdim.reductions import marginal
+from pymc_rdim.reductions.reduction import Lift, Option, Reduction
 from pymc_rdim.reductions.states.density import States
-from pymc_rdim.search.modes import finite_start
+from pymc_rdim.reductions.terms import NOBODY, collector, owners, possible
+from pymc_rdim.search.probes import finite_start
+from pymc_rdim.search.start import Start
 
 MIN_LABELS = 16  # Fewer single integers than this are tabulated jointly.
 MAX_TABLES = 128  # Evaluations of the model for one φ.
+STEPS_OUT = 2048  # Points outside the listed levels that must all have zero density.
+STATES_PER_BATCH = 10  # In a chain, the pass over this many costs about one batch of the model.
 
 
-def summed_states(problem: Problem, rng: Rng) -> list[Proposal]:
-    """Propose an envelope for each vector of integers that is independent or Markov given φ."""
-    if not problem.space.is_integer.any():
+def summed_states(posterior: Posterior, start: Start, rng: Rng) -> list[Option]:
+    """Offer each vector of integers that is independent or Markov given φ."""
+    if not (posterior.has_integers and marginal.is_worth_integrating(posterior)):
         return []
-    x = finite_start(problem, rng)
-    found = (_states(problem, x, *candidate, rng) for candidate in _candidates(problem, x))
-    return [Proposal(len(s.shared), partial(_fit, problem, s, x, rng)) for s in found if s]
+    x, options = finite_start(posterior, start.points, rng), []
+    for members, levels in _vectors(posterior, x):
+        hyperparameters = np.setdiff1d(np.arange(posterior.size), members)
+        if len(hyperparameters) > MOST_HYPERPARAMETERS:
+            continue
+        states = _read(posterior, x[None], members, levels)
+        phi = marginal.across_the_prior(posterior, x, hyperparameters, rng)[:, hyperparameters]
+        phi = np.vstack([x[hyperparameters], phi])
+        while (
+            states is not None and (wider := _reread(posterior, states, x, phi, rng)) is not states
+        ):
+            states = wider
+        if states is not None:
+            options.append(
+                Option(len(hyperparameters), partial(_prepare, posterior, start, states, x))
+            )
+    return options
 
 
-def _candidates(problem: Problem, x: Array) -> Iterator[tuple[Array, Array]]:
-    """Yield coordinates of shape (state, integer), with the values that a state can take."""
-    space, reference = problem.space, problem.reference
+def _prepare(posterior: Posterior, start: Start, states: States, x: Array) -> "SummedStates":
+    hyperparameters, density, inner = states.hyperparameters, _density(states), None
+
+    def log_marginal(phi: Array) -> Array:
+        return np.concatenate([states.log_marginal(phi[rows]) for rows in density.blocks(len(phi))])
+
+    if len(hyperparameters):
+        passes = len(states.members) // STATES_PER_BATCH if states.is_chain else 0
+        inner = marginal.marginal_posterior(
+            posterior, hyperparameters, log_marginal, states.cost, len(states.levels) + passes
+        )
+        start = marginal.marginal_start(inner, start, hyperparameters, x[hyperparameters])
+    return SummedStates(posterior, inner, start, states, x)
+
+
+@dataclass(frozen=True, eq=False)
+class SummedStates(Reduction):
+    """The posterior of φ with these ``states`` summed out, as they were first read at ``x``."""
+
+    states: States
+    x: Array
+
+    def lift(self, inner: Candidate | None, rng: Rng) -> Lift | None:
+        """Draw the states given φ, unless they turn out to have other levels or terms there."""
+        phi = marginal.across_the_fit(self.posterior, inner, rng)
+        if _reread(self.posterior, self.states, self.x, phi, rng) is not self.states:
+            return None
+        density = replace(_density(self.states), marginal=inner.density if inner else None)
+        posterior, count = (
+            marginal.whole_posterior(self.posterior, density, inner),
+            LIGHT.at(density.cost),
+        )
+        walkers, log_mass, _ = marginal.wide_trials(posterior, density, inner, 2 * count, rng)
+        frame = Ellipsoid.upright(*robust_scale(walkers.x, normalise(log_mass)))
+        move = Explorer(posterior, walkers.x, frame, least_reals=np.inf)
+        plan = AuditPlan(walkers, log_mass, move, count, recorded=density.hyperparameters)
+        return Lift(posterior, inner, density, plan, log_sum_exp(log_mass))
+
+    def price(self, lift: Lift, found: Audit, rng: Rng) -> Candidate | None:
+        """Choose c by whole trials."""
+        return marginal.price_marginal(lift, found, rng)
+
+
+def _density(states: States) -> Conditioned:
+    return Conditioned(states.hyperparameters, states.members.ravel(), None, states)
+
+
+def _vectors(posterior: Posterior, x: Array) -> Iterator[tuple[Array, Array]]:
+    """Yield coordinates of shape (state, integer), with the values that a state can take at x."""
+    space, prior = posterior.space, posterior.rough_prior
     for where in sorted(space.coordinates, key=lambda where: -where.size):
         if not where.ndim or not space.is_integer[where].all():
             continue
@@ -42,61 +114,85 @@ def _candidates(problem: Problem, x: Array) -> Iterator[tuple[Array, Array]]:
         if not np.ptp(totals) and total > 0 and comb(total + width - 1, total) <= MAX_TABLES:
             picks = combinations_with_replacement(range(width), total)
             yield where.reshape(-1, width), np.array([np.bincount(p, None, width) for p in picks])
-        if where.size >= MIN_LABELS and reference.boxed[where].all():
-            lowest = np.ceil((reference.centre - reference.scale)[where].min())
-            levels = np.arange(lowest, (reference.centre + reference.scale)[where].max())[:, None]
+        if where.size >= MIN_LABELS and prior.boxed[where].all():
+            lowest = np.ceil((prior.centre - prior.scale)[where].min())
+            highest = (prior.centre + prior.scale)[where].max()
+            levels = np.arange(lowest, min(highest, lowest + MAX_TABLES + 1))[:, None]
             # Time may run along either end of an array of sequences.
-            for arranged in (where, where.T)[: where.ndim] if len(levels) <= MAX_TABLES else ():
+            for arranged in (where, where.T)[: where.ndim]:
                 yield arranged.reshape(-1, 1), levels
 
 
-def _states(problem: Problem, x: Array, members: Array, levels: Array, rng: Rng) -> States | None:
-    shared = np.setdiff1d(np.arange(problem.size), members)
-    if len(shared) > problem.effort.shared_size or len(levels) < 2:
+def _read(posterior: Posterior, x: Array, members: Array, levels: Array) -> States | None:
+    """Find which terms each state touches at these points; None unless they form a chain at most."""
+    if not 2 <= len(levels) <= MAX_TABLES:
         return None
-    present = (np.rint(x[members])[:, None] == levels).all(axis=2).argmax(axis=1)
+    present = (np.rint(x[:, members])[:, :, None] == levels).all(axis=3).argmax(axis=2)
     moved = x.copy()
-    moved[members] = levels[(present + 1) % len(levels)]
-    first, second = (owners(problem, x, moved, members[parity::2]) for parity in (0, 1))
+    moved[:, members] = levels[(present + 1) % len(levels)]
+    first, second = (owners(posterior, x, moved, members[parity::2]) for parity in (0, 1))
     if first is None or second is None:
         return None
-    even, odd = (np.where(h < 0, -1, 2 * h + parity) for parity, h in enumerate((first, second)))
-    is_pair = (even >= 0) & (odd >= 0)
+    even = np.where(first == NOBODY, NOBODY, 2 * first)
+    odd = np.where(second == NOBODY, NOBODY, 2 * second + 1)
+    is_pair = (even != NOBODY) & (odd != NOBODY)
     is_chain = bool(is_pair.any())
-    if (np.abs(even - odd)[is_pair] != 1).any() or len(levels) ** (1 + is_chain) > MAX_TABLES:
+    if (np.abs(even - odd)[is_pair] != 1).any() or (is_chain and len(levels) ** 2 > MAX_TABLES):
         return None
+    hyperparameters = np.setdiff1d(np.arange(posterior.size), members)
     adder = collector(np.maximum(even, odd), len(members))
-    states = States(shared, members, levels, adder, is_chain, problem.cost, problem.terms)
-    return states if _is_covered(problem, states, x[None], rng) else None
+    states = States(hyperparameters, members, levels, adder, is_chain, posterior.cost)
+    return states.bound(posterior, hyperparameters)
 
 
-def _is_covered(problem: Problem, states: States, x: Array, rng: Rng) -> bool:
-    """Say whether a step out of the listed levels always has zero density."""
-    x = x[rng.integers(len(x), size=max(64, 4 * states.members.shape[1]))]
-    rows, members = (
-        np.arange(len(x)),
-        states.members[rng.integers(len(states.members), size=len(x))],
-    )
-    values = np.rint(x[rows[:, None], members])
-    if members.shape[1] == 1:
-        values[:, 0] = rng.choice([states.levels.min() - 1, states.levels.max() + 1], len(x))
-    else:
-        values[rows, rows % members.shape[1]] += rng.choice([-1, 1], len(x))
-    x[rows[:, None], members] = values
-    return not np.isfinite(problem.log_density(x)).any()
+def _reread(posterior: Posterior, states: States, x: Array, phi: Array, rng: Rng) -> States | None:
+    """Return the very same states if they hold at these φ too; otherwise wider ones, or None."""
+    points, _ = _density(states).complete(rng, phi)
+    levels = _levels_at(posterior, states, x, points, rng)
+    if levels is None:
+        return None
+    found = _read(posterior, np.vstack([x, possible(posterior, points)]), states.members, levels)
+    return found and _merged(states, found)
 
 
-def _fit(problem: Problem, states: States, x: Array, rng: Rng) -> Fit | None:
-    density, marginal = Conditioned(states.shared, states.members.ravel(), None, states), None
+def _merged(old: States, new: States) -> States | None:
+    """Return the old reading if it covers the new one, or else one that covers both, or None."""
+    gaps = np.abs(old.owners - new.owners)[(old.owners != NOBODY) & (new.owners != NOBODY)]
+    is_chain = old.is_chain or new.is_chain or bool(gaps.any())
+    if (gaps > 1).any() or (is_chain and len(new.levels) ** 2 > MAX_TABLES):
+        return None
+    is_same = len(new.levels) == len(old.levels) and is_chain == old.is_chain
+    if is_same and (new.owners <= old.owners).all():
+        return old
+    adder = collector(np.maximum(old.owners, new.owners), len(new.members))
+    return replace(new, collector=adder, is_chain=is_chain)
 
-    def log_marginal(shared: Array) -> Array:
-        return np.concatenate([states.log_marginal(shared[r]) for r in density.blocks(len(shared))])
 
-    if len(states.shared):
-        calls = len(states.levels) + states.is_chain * len(states.members) // 10
-        of_shared = marginal_problem(problem, states.shared, log_marginal, states.cost, calls)
-        marginal = fit_marginal(of_shared, x[states.shared], rng)
-        density = replace(density, marginal=marginal.fit.density)
-    fit = assemble(problem, density, marginal, Path(), rng)
-    # The range of a state may change with φ.
-    return fit if fit is not None and _is_covered(problem, states, fit.draws.x, rng) else None
+def _levels_at(
+    posterior: Posterior, states: States, x: Array, points: Array, rng: Rng
+) -> Array | None:
+    """Return levels that hold every value seen to be possible at these points' φ, or None."""
+    members, levels = states.members, states.levels
+    count = int(np.clip(BLOCK_FLOATS // posterior.size, len(points), STEPS_OUT))
+    steps, rows = points[rng.integers(len(points), size=count)], np.arange(count)[:, None]
+    # Either one state steps out or all do, as a bound may be one state's own or hold them all.
+    chosen = rng.integers(len(members), size=(count, 1)) == np.arange(len(members))
+    chosen |= rng.random((count, 1)) < 0.5
+    signs = rng.choice([-1, 1], (count, 1))
+    if members.shape[1] > 1:
+        steps[rows, members[:, rng.integers(members.shape[1], size=count)].T] += signs * chosen
+        is_listed = not len(possible(posterior, steps)) and _has_one_total(
+            posterior, states, x, points
+        )
+        return levels if is_listed else None
+    distances = np.floor(MAX_TABLES ** rng.random((count, 1)) ** 2)
+    values = np.where(signs > 0, levels.max() + distances, levels.min() - distances)
+    steps[:, members[:, 0]] = np.where(chosen, values, steps[:, members[:, 0]])
+    seen = np.r_[levels.ravel(), values[np.isfinite(posterior.log_density(steps))].ravel()]
+    return np.arange(seen.min(), seen.max() + 1)[:, None]
+
+
+def _has_one_total(posterior: Posterior, states: States, x: Array, points: Array) -> bool:
+    """Say whether the listed counts are possible whatever the other integers are."""
+    phi = np.where(posterior.space.is_integer, points, x)[:, states.hyperparameters]
+    return not states.has_no_level(phi).any()

@@ -1,97 +1,108 @@
-"""Exchangeable labels, and intervals whose ends meet, found by testing the density.
+"""Fitting one labelling of a posterior, with each phase's circle cut where there is least mass.
 
-Any chart gives a valid envelope, so a wrong finding here costs efficiency and never exactness.
+K exchangeable labels give every mode K! copies (Stephens, 2000). The inner posterior holds only the
+ordered one, times K!, so its weights are those of the whole, and its trials are relabelled at random.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
-from itertools import islice, permutations, product
+from dataclasses import dataclass, replace
+from itertools import permutations, product
 
 import numpy as np
 
-from pymc_rdim.densities.student.density import StudentT
-from pymc_rdim.densities.student.fit import robust_scale
-from pymc_rdim.exact.posterior import Problem
-from pymc_rdim.exact.space import Space
+from pymc_rdim.budgets import POOR_MASS
+from pymc_rdim.densities.defensive import DefensiveMixture
+from pymc_rdim.densities.mixture import Mixture
+from pymc_rdim.densities.student.fit import fit_student, robust_scale
+from pymc_rdim.exact.moves import Walkers
+from pymc_rdim.learning.audit import LIGHT, Audit, AuditPlan, Explorer
+from pymc_rdim.learning.candidate import Candidate
+from pymc_rdim.learning.learner import Learner
 from pymc_rdim.numerics import Array, Rng
-from pymc_rdim.reductions.symmetry.chart import Chart, Labels, on_torus
+from pymc_rdim.reductions.reduction import Lift, Reduction
+from pymc_rdim.reductions.symmetry.density import Symmetrised, Symmetry, on_torus
+from pymc_rdim.search.first_round import least_round
+from pymc_rdim.search.peaks.symmetries import Labels
+from pymc_rdim.search.start import Findings, Start
+from pymc_rdim.search.walkers.settling import fill_peaks, seed_peaks, travelled
+from pymc_rdim.search.walkers.tuner import frame_of
 
-MAX_GUESSES = 32  # For each number of labels.
-CUTS = 128
-END = 18.0  # A logit that is as good as the end of its interval.
-
-
-def find_labels(problem: Problem, mode: StudentT, rugged: Array, rng: Rng) -> Labels | None:
-    """Return labels that leave the density unchanged near a mode, if there are any."""
-    x = mode.sample(rng, 2)
-    logp = problem.log_density(x)
-    for labels in _guesses(problem.space) if np.isfinite(logp).all() else ():
-        count = len(labels.keys)
-        # A swap and a cycle generate every permutation.
-        orders = np.array([np.r_[1, 0, 2:count], np.roll(np.arange(count), 1)])
-        if np.allclose(problem.log_density(labels.permuted(x, orders)), logp, 1e-9, 1e-5):
-            return _keyed(labels, mode, rugged)
-    return None
+CUTS, KERNEL_CONCENTRATION = 128, 3  # Places on a circle, and the von Mises kernel that rates them.
+TIGHTER = 0.6  # Two phases are combined if that cuts one's variance to this share.
+# Local moves cannot pass between labellings, so a higher c must reach what the rounds left. It rises
+# by a factor in this range, and by more the nearer the inner fit is to being poor.
+RISES, RISE_WHEN_POOR = (1.5, 5.0), 4.0
 
 
-def _guesses(space: Space) -> Iterator[Labels]:
-    """Yield the ways to take one axis from some variables, all of one length; the most first."""
-    axes: list[list[Array]] = []
-    implied: list[Array] = []
-    for name, where in zip(space.names, space.coordinates, strict=True):
-        axes.append([np.moveaxis(where, axis, 0) for axis in range(where.ndim) if where.size])
-        if name.endswith("_simplex__") and where.size:
-            # PyMC holds all but the last of the centred logs.
-            rows = where.reshape(-1, where.shape[-1])
-            axes[-1][-1] = np.vstack([rows.T, space.size + len(implied) + np.arange(len(rows))])
-            implied += [-1.0 * np.isin(np.arange(space.size), row) for row in rows]
-    for count in sorted({len(axis) for own in axes for axis in own} - {1}, reverse=True):
-        options = [[axis.reshape(count, -1) for axis in own if len(axis) == count] for own in axes]
-        choices = product(*([*own, np.empty((count, 0), int)] for own in options))
-        for members in map(np.hstack, islice(choices, MAX_GUESSES)):
-            if (members < space.size).all(axis=0).any():
-                yield Labels(members, np.reshape(implied, (-1, space.size)))
+def one_labelling(findings: Findings, rng: Rng) -> "OneLabelling":
+    """Return the reduction for a search that found labels or phases."""
+    posterior, survey = findings.posterior, findings.symmetric
+    assert survey is not None
+    seeds = seed_peaks(survey, rng)
+    points = [np.vstack(pair) for pair in zip(seeds.starts, seeds.clouds, strict=True)]
+    symmetry = _suited_to(points, survey.labels, survey.phases)
+
+    def evaluate(y: Array) -> Array:
+        x, log_ratio = symmetry.backward(y)
+        return posterior.raw_log_density(x) - log_ratio
+
+    def mapped(groups: list[Array]) -> list[Array]:
+        return [symmetry.forward(x)[0] for x in groups]
+
+    def travel(y: Array) -> Array | None:
+        x = travelled(posterior, symmetry.backward(y)[0], rng)
+        return None if x is None else symmetry.forward(x)[0]
+
+    (starts,) = mapped([survey.start.points])
+    inner = posterior.restricted(np.arange(posterior.size), evaluate).centred_on(starts[0])
+    seeds = seeds._replace(starts=mapped(seeds.starts), clouds=mapped(seeds.clouds))
+    start = Start(starts, findings=fill_peaks(inner, seeds, findings.report, rng, travel))
+    return OneLabelling(posterior, inner, start, symmetry, findings)
 
 
-def _keyed(labels: Labels, mode: StudentT, rugged: Array) -> Labels:
-    """Rank the labels by a rugged coordinate, or else by the one that best tells them apart."""
+@dataclass(frozen=True, eq=False)
+class OneLabelling(Reduction):
+    """The posterior in a symmetry's coordinates, and the search's ``sketch`` of it in its own."""
 
-    def merit(column: Array) -> tuple[bool, bool, float]:
-        if column.max() >= len(mode.mean):
-            return False, False, 0.0
-        column = column[np.argsort(mode.mean[column])]
-        widths = np.linalg.norm(np.diff(mode.factor[column], axis=0), axis=1)
-        gaps = np.diff(mode.mean[column]) / widths
-        return True, bool(rugged[column].any()), float(np.log(gaps + 0.1).sum())
+    symmetry: Symmetry
+    sketch: Findings
 
-    columns = sorted(labels.members.T, key=merit, reverse=True)
-    return replace(labels, members=np.column_stack(columns))
+    def lift(self, inner: Candidate | None, rng: Rng) -> Lift | None:
+        """Share the inner density equally among the labellings."""
+        assert inner is not None
+        posterior, count = self.posterior, LIGHT.at(self.posterior.cost)
+        walkers = self._whole(inner.learned[1].draws(2 * count, rng, least=count))
+        move = Explorer(posterior, walkers.x, frame_of(fit_student(walkers.x)), least_reals=np.inf)
+        plan = AuditPlan(walkers, np.zeros(2 * count), move, count)
+        density = Symmetrised(inner.density, self.symmetry)
+        return Lift(posterior, inner, density, plan, inner.forecast.log_evidence)
+
+    def price(self, lift: Lift, found: Audit, rng: Rng) -> Candidate | None:
+        """Raise the inner fit's c, and measure what is still unreached."""
+        inner = lift.inner
+        assert inner is not None
+        rise = np.clip(RISE_WHEN_POOR * inner.forecast.unreached_mass / POOR_MASS, *RISES)
+        log_c = inner.forecast.log_c + float(np.log(rise))
+        learner = Learner(Findings(inner.posterior, *inner.learned, inner.search), rng)
+        audits = [found] if inner.audit is None else [found, inner.audit]
+        forecast = learner.forecast_for(inner.density, log_c)
+        forecast = forecast.missing(*(audit.visits.unreached_mass(log_c) for audit in audits))
+        draws = self._whole(inner.draws)
+        draws = draws._replace(x=self.symmetry.shuffled(draws.x, rng))
+        search = replace(inner.search, modes=inner.search.modes * self.symmetry.copies)
+        mixture = DefensiveMixture(Mixture.of([(1.0, lift.density)]), self.sketch.mixture.modes)
+        self.sketch.pool.add(mixture.density, least_round(self.posterior, mixture))
+        candidate = Candidate(self.posterior, lift.density, forecast, draws, search)
+        return replace(
+            candidate, mixture=mixture, pool=self.sketch.pool, allows_moves=search.modes == 1
+        )
+
+    def _whole(self, walkers: Walkers) -> Walkers:
+        x, log_ratio = self.symmetry.backward(walkers.x)
+        return Walkers(x, walkers.logp + log_ratio)
 
 
-def has_copies(labels: Labels, mode: StudentT) -> bool:
-    """Say whether most swaps of neighbouring labels lead out of a mode."""
-    ranked = np.argsort(mode.mean[labels.keys])
-    orders = np.tile(np.arange(len(ranked)), (len(ranked) - 1, 1))
-    for order, first, second in zip(orders, ranked[:-1], ranked[1:], strict=True):
-        order[[first, second]] = second, first
-    swapped = labels.permuted(np.tile(mode.mean, (len(orders), 1)), orders)
-    return bool(np.mean(mode.squared_radius(swapped) > 16) >= 0.5)
-
-
-def find_phases(problem: Problem, x: Array) -> Array:
-    """Return the interval coordinates at whose two ends the density is the same."""
-    space = problem.space
-    columns = np.flatnonzero(space.spread([name.endswith("_interval__") for name in space.names]))
-    if not columns.size:
-        return columns
-    ends = np.tile(x, (2, len(columns), 1))
-    ends[:, np.arange(len(columns)), columns] = [[-END], [END]]
-    low, high = problem.log_density(ends.reshape(-1, space.size)).reshape(2, -1)
-    return columns[np.isfinite(low) & np.isclose(low, high, 1e-6, 1e-3)]
-
-
-def chart_around(groups: list[Array], labels: Labels | None, phases: Array) -> Chart:
-    """Return a chart that suits these points of each mode, whose labels are in order."""
+def _suited_to(groups: list[Array], labels: Labels | None, phases: Array) -> Symmetry:
+    """Return a map that suits these points of each mode, whose labels are in order."""
     margins, x = np.empty(0), np.concatenate(groups)
     if labels is not None:
         phases = np.setdiff1d(phases, labels.keys)
@@ -101,8 +112,10 @@ def chart_around(groups: list[Array], labels: Labels | None, phases: Array) -> C
     shear = _unwinding([on_torus(group[:, phases]) for group in groups])
     # Each circle is cut where a kernel estimate finds the fewest points.
     cuts, shares = np.arange(CUTS) / CUTS, on_torus(x[:, phases]) @ shear
-    crowding = np.exp(3 * np.cos(2 * np.pi * (shares[..., None] - cuts))).sum(axis=0)
-    return Chart(labels, margins, phases, shear, -cuts[crowding.argmin(axis=1)])
+    crowding = np.exp(KERNEL_CONCENTRATION * np.cos(2 * np.pi * (shares[..., None] - cuts))).sum(
+        axis=0
+    )
+    return Symmetry(labels, margins, phases, shear, -cuts[crowding.argmin(axis=1)])
 
 
 def _unwinding(groups: list[Array]) -> Array:
@@ -114,18 +127,6 @@ def _unwinding(groups: list[Array]) -> Array:
 
     shear = np.eye(groups[0].shape[1])
     for (i, j), sign in product(permutations(range(len(shear)), 2), (1, -1)):
-        if scatter(mixed := shear[:, i] + sign * shear[:, j]) < 0.6 * scatter(shear[:, i]):
+        if scatter(mixed := shear[:, i] + sign * shear[:, j]) < TIGHTER * scatter(shear[:, i]):
             shear[:, i] = mixed
     return shear
-
-
-def in_chart(problem: Problem, chart: Chart) -> Problem:
-    """Return the problem in a chart's coordinates, with the same evidence."""
-
-    def evaluate(y: Array) -> Array:
-        x, log_ratio = chart.backward(y)
-        return problem.raw_log_density(x) - log_ratio
-
-    charted = problem.restricted(np.arange(problem.size), evaluate)
-    starts = chart.forward(problem.starts)[0]
-    return replace(charted, starts=starts, angle_centre=problem.angle_centre)

@@ -1,0 +1,1 @@
+"""The features, regressions and tabulated shapes that flexible densities are built from."""

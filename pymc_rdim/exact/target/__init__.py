@@ -1,0 +1,1 @@
+"""What a chain samples: a posterior on flat vectors, and what is known of it beforehand."""

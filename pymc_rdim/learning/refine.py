@@ -1,0 +1,181 @@
+"""From a search's findings to a confirmed candidate: learn, audit, and patch what was missed."""
+
+import logging
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from pymc_rdim.budgets import TOLERATED_MASS, Allowance
+from pymc_rdim.densities.mixture import Mixture
+from pymc_rdim.densities.screened.fit import fit_screen, is_screenable, normalised
+from pymc_rdim.densities.student.density import StudentT
+from pymc_rdim.densities.student.fit import fit_mixture, fit_student, students_of
+from pymc_rdim.exact.proposals import Density
+from pymc_rdim.learning.audit import SPLIT_RANGE, Audit, audit, plan_from_pool, without_luck
+from pymc_rdim.learning.candidate import KEPT_DRAWS, Candidate
+from pymc_rdim.learning.forecast import HEAVY_MASS, Forecast
+from pymc_rdim.learning.learner import Learner, NoisyLearner
+from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.search.first_round import least_round
+from pymc_rdim.search.refusals import refuse_improper
+from pymc_rdim.search.start import Findings
+from pymc_rdim.search.walkers.tempering import temper
+
+_log = logging.getLogger(__name__)
+
+NOISY_POOL = 100  # Effective trials for each coordinate, and for the evidence.
+PATIENT_ROUNDS = 7  # Until then, a cheap model goes on while a chain would stay for a few draws.
+EXTRA_TRIALS = Allowance(0.12, 100, 40_000)  # From a hard posterior's mixture, before its audit.
+AUDITED_TRIALS = 4  # Walkers look for W that is high for a c of so many trials per ESS, or less.
+COSTLY_MASS = 5 * TOLERATED_MASS  # What confirms a model whose calls are dear.
+STEADY = 1.15  # A patch's trials must not raise the trials per ESS by more than this factor.
+
+# A patch around few outliers is Student-t densities at some of them, at these multiples of the main
+# mode's scale. Around more than a base and so many a coordinate, it is fitted, and then widened.
+FEW_OUTLIERS, OUTLIERS_PER_COORDINATE, CENTRES, SCALES, PATCH_DF = 10, 4, 3, (0.2, 0.8), 4.0
+PARTS, OVERALL_ODDS, WIDENING, MOST_DF = 4, 0.3, 1.25, 5.0
+
+HEAVIEST, FARTHEST = 200, 10  # Of the heaviest trials, the farthest show where π may be improper.
+WORTH_SCREENING = 1.45  # Trials for an effective draw, under which a screen cannot pay.
+
+
+def refine(findings: Findings, rng: Rng) -> Candidate:
+    """Refit to rounds of trials until more would not pay, and an audit confirms the result."""
+    posterior, found = findings.posterior, None
+    learner = learner_for(findings, rng)
+    while not learner.is_spent:
+        learner.learn()
+        if learner.is_hopeless:
+            break
+        # Where one gap was found there are often more, and one audit can miss a gap.
+        audits = 2 if learner.mixture.patches and not posterior.is_costly else 1
+        for _ in range(audits):
+            found, is_confirmed = _confirm(learner, rng)
+            if not is_confirmed:
+                break
+        is_light = learner.forecast.heavy_mass < HEAVY_MASS or learner.turn >= PATIENT_ROUNDS
+        if is_confirmed and (is_light or posterior.is_costly):
+            break
+    mixture, pool = learner.mixture, learner.pool
+    if learner.is_hard:
+        heavy, mode = pool.x[np.argsort(-pool.log_weights)[:HEAVIEST]], mixture.main_mode
+        far = heavy[np.argsort(-mode.squared_radius(heavy))[:FARTHEST]]
+        refuse_improper(posterior, heavy[0], mode, far)
+    draws = pool.draws(KEPT_DRAWS, rng)
+    candidate = Candidate(posterior, mixture.density, learner.forecast, draws, findings.report)
+    return replace(candidate, mixture=mixture, pool=pool, audit=found)
+
+
+def learner_for(findings: Findings, rng: Rng) -> Learner:
+    """Return the loop that suits a posterior."""
+    posterior = findings.posterior
+    if not posterior.is_noisy:
+        return Learner(findings, rng)
+    trials = 2 * least_round(posterior, findings.mixture)
+    return NoisyLearner(findings, rng, trials, least_pool=NOISY_POOL * (1 + posterior.size))
+
+
+def _confirm(learner: Learner, rng: Rng) -> tuple[Audit, bool]:
+    """Audit the mixture, then weigh and patch what was found; say whether that was negligible."""
+    posterior, pool, before = learner.posterior, learner.pool, learner.forecast
+    density, mode = learner.mixture.density, learner.mixture.main_mode
+    if learner.is_hard and not posterior.is_costly:
+        pool.add(density, EXTRA_TRIALS.at(posterior.cost + 2 * density.cost))
+    forecast = learner.forecast_for(density)
+    level = min(
+        forecast.log_c, pool.log_evidence + np.log(AUDITED_TRIALS * forecast.trials_per_ess)
+    )
+    plan = plan_from_pool(posterior, pool, mode, learner.is_hard, rng)
+    found = audit(posterior, density.proposal(posterior), level, plan, rng)
+    outliers = [
+        found.outliers,
+        *(_tempered(learner, level, p, rng) for p in POWERS if learner.is_hard),
+    ]
+    if patches := [(1.0, patch_around(x, mode)) for x in outliers if len(x)]:
+        pool.add(patch := Mixture.of(patches), learner.round_size(2 if learner.is_hard else 0) // 2)
+        learner.mixture = learner.mixture.patched(patch)
+    # A patch reaches what it found by construction, so the old density's figure stands.
+    forecast = steady_forecast(learner, density, rng)
+    forecast = forecast.missing(found.visits.unreached_mass(forecast.log_c))
+    learner.forecast = (
+        steady_forecast(learner, learner.mixture.density, rng) if patches else forecast
+    )
+    learner.forecast = learner.forecast.missing(forecast.unreached_mass)
+    _log.debug("audit: %d outliers, %s", len(found.outliers), forecast)
+    # A higher c hides mass from the test above, though more may lie beyond it. So the mass that is
+    # high for the audit's own c counts too, for as much as the higher c would still make it stay.
+    suspected = found.visits.unreached_mass(level) * min(1, np.exp(level - forecast.log_c))
+    doubt = max(forecast.unreached_mass, suspected)
+    if posterior.is_costly:
+        return found, doubt < COSTLY_MASS
+    is_steady = forecast.trials_per_ess < STEADY * before.trials_per_ess
+    return found, doubt < TOLERATED_MASS and is_steady
+
+
+def steady_forecast(
+    learner: Learner, density: Density, rng: Rng, log_c: float | None = None
+) -> Forecast:
+    """Forecast, counting as unreached only where π, and not just its estimate, far exceeds c·h."""
+    posterior, forecast = learner.posterior, learner.forecast_for(density, log_c)
+    if not posterior.is_noisy:
+        return forecast
+    level = max(forecast.log_c, forecast.log_evidence + 1)
+    trials = without_luck(
+        posterior, density.proposal(posterior), learner.trials_of(density), level, rng
+    )
+    return replace(forecast, unreached_mass=trials.unreached_mass(level)).resting_on(
+        learner.pool.size
+    )
+
+
+POWERS = 2.0, 0.45
+TEMPERED = Allowance(0.001, 40, 300)
+
+
+def _tempered(learner: Learner, log_c: float, power: float, rng: Rng) -> Array:
+    posterior, density = learner.posterior, learner.mixture.density
+    count = TEMPERED.at(posterior.cost) + 12 * min(posterior.size, 20)
+    walkers, strays = learner.pool.draws(count, rng, least=count), []
+    stages = temper(posterior, walkers, (1, power), posterior.affordable_batches(2, 4), rng)
+    for walkers in islice(stages, posterior.affordable_batches(6, 12)):
+        log_weights = walkers.logp - density.log_density(walkers.x) - log_c
+        strays.append(walkers.x[(log_weights > 0) & (log_weights < 3 * SPLIT_RANGE[1])])
+        if np.median(log_weights) > 2 * SPLIT_RANGE[1]:
+            break
+    return np.unique(np.concatenate(strays), axis=0)
+
+
+def patch_around(outliers: Array, mode: StudentT) -> Mixture:
+    """Return a density around the outliers, whose trials will show how much mass is there."""
+    count, size = outliers.shape
+    if count <= FEW_OUTLIERS + OUTLIERS_PER_COORDINATE * size:
+        centres = outliers[:: max(1, count // CENTRES)]
+        return Mixture.of(
+            (1, StudentT(x, mode.factor * s, PATCH_DF)) for x in centres for s in SCALES
+        )
+    mixture = fit_mixture(outliers, np.full(count, 1 / count), most=PARTS, sweeps=1)
+    parts = [*zip(mixture.weights, students_of(mixture), strict=True)]
+    parts.append((OVERALL_ODDS, fit_student(outliers)))
+    return Mixture.of((w, t.widened(WIDENING, min(t.df, MOST_DF))) for w, t in parts)
+
+
+def screened(candidate: Candidate, rng: Rng) -> Candidate:
+    """Thin a costly model's trials by a surrogate, if they come from a mixture and that saves calls."""
+    posterior, forecast, mixture = candidate.posterior, candidate.forecast, candidate.mixture
+    if mixture is None or candidate.density is not mixture.density or not is_screenable(posterior):
+        return candidate
+    if forecast.trials * forecast.autocorrelation_time < WORTH_SCREENING:
+        return candidate
+    mixture, pool = candidate.learned
+    density = fit_screen(candidate.density, mixture.modes, mixture.main_mode, pool, rng)
+    if density is None:
+        return candidate
+    better = Learner(Findings(posterior, mixture, pool, candidate.search), rng).forecast_for(
+        density
+    )
+    if better.seconds > forecast.seconds or better.unreached_mass > TOLERATED_MASS:
+        return candidate
+    density, error = normalised(density, rng)
+    better = better.missing(forecast.unreached_mass)
+    return replace(candidate, density=density, forecast=better, normaliser_mcse=error)

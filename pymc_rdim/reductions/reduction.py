@@ -1,0 +1,74 @@
+"""What a reduction is: a smaller or cheaper posterior, and a way back from its envelope.
+
+The fit finds an envelope for ``inner``, `lift`s it to trials for the whole, audits those on the true
+π, and has them priced. So a reduction that is wrong about the model can make a run slow, or miss
+mass, but not change the distribution that the chain leaves invariant.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pymc_rdim.exact.proposals import POINT, Density, Path, Proposal
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.learning.audit import Audit, AuditPlan
+from pymc_rdim.learning.candidate import Candidate
+from pymc_rdim.numerics import Rng
+from pymc_rdim.search.start import Start
+
+
+@dataclass(frozen=True, eq=False)
+class Lift:
+    """Trials for the whole posterior, and how to audit them.
+
+    Attributes
+    ----------
+    inner : Candidate, optional
+        What they were lifted from, unless the reduction left nothing to fit.
+    log_evidence : float
+        A rough one.
+    """
+
+    posterior: Posterior
+    inner: Candidate | None
+    density: Density
+    audit_plan: AuditPlan
+    log_evidence: float
+    path: Path = POINT
+
+    @property
+    def proposal(self) -> Proposal:
+        """The trials."""
+        return self.density.proposal(self.posterior, self.path)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction(ABC):
+    """A posterior, and the ``inner`` one that is fitted from ``start``, unless nothing is left."""
+
+    posterior: Posterior
+    inner: Posterior | None
+    start: Start
+
+    @abstractmethod
+    def lift(self, inner: Candidate | None, rng: Rng) -> Lift | None:
+        """Return trials for the whole, or None if the reduction turns out not to hold."""
+
+    @abstractmethod
+    def price(self, lift: Lift, found: Audit, rng: Rng) -> Candidate | None:
+        """Choose c for the trials, or return None if they are not worth it as they stand."""
+
+    def improve(self, lift: Lift, found: Audit, rng: Rng) -> "Reduction | None":
+        """Return a reduction that mends what the audit found, if there is one."""
+        return None
+
+
+class Option(NamedTuple):
+    """A reduction that a model allows: about the size of its inner fit, and how to set it up."""
+
+    difficulty: float
+    prepare: Callable[[], Reduction | None]
+
+
+Finder = Callable[[Posterior, Start, Rng], list[Option]]

@@ -1,0 +1,1 @@
+"""The searchers that climb: each adds peaks to a survey."""

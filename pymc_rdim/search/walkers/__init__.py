@@ -1,0 +1,1 @@
+"""The searchers that move populations, and the one tuner of their local move."""

@@ -1,0 +1,134 @@
+"""The one tuner of the local move: its step sizes after every sweep, and its frame on request.
+
+A step size s follows Robbins and Monro (1951): log s += gain · (acceptance − wanted acceptance).
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import scipy
+
+from pymc_rdim.densities.student.density import StudentT
+from pymc_rdim.exact.frames import Ellipsoid
+from pymc_rdim.exact.moves import (
+    WANTED_STRIDE_ACCEPTANCE,
+    LocalMove,
+    Move,
+    Outcome,
+    Walkers,
+    first_stride,
+)
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.numerics import Array, Rng
+
+HAMILTONIAN_SIZE = 16  # From this many real coordinates, a gradient repays building it.
+FIRST_STEP_SIZE = 0.7  # Over the fourth root of that number (Beskos and others, 2013).
+WANTED_ACCEPTANCE = 0.8
+DIVERGENCE_WEIGHT = 10  # A divergence marks a place that no trajectory enters, so it counts more.
+STRIDES = 1e-4, 2.0
+# Outside a hybrid chain, a trajectory is a third of a normal's period, in at most these many steps.
+EXPLORING_DURATION, EXPLORING_STEPS = 2.0, 12
+TRAVELLED = 0.5  # Between independent draws, the median squared offset in a frame is 0.9.
+
+MAX_AXES, DRAWS_PER_AXIS = 150, 12
+LEAST_SPREAD = 1e-6  # Of the prior's scale, for a coordinate that has not moved.
+SLOPE_RANGE = 1e-3, 1e12  # Of the gradient's spread, in units of the draws'.
+RIDGE, CONDITION = 1e-8, 1e12
+
+
+class Tuner(Move):
+    """A local move that adapts as it goes, so leaves π invariant only roughly.
+
+    Parameters
+    ----------
+    least_reals : float
+        The move is Hamiltonian if there is a gradient, and at least this many real coordinates.
+
+    Attributes
+    ----------
+    move : LocalMove
+        As it stands.
+    longest : int
+        The most leapfrog steps that a trajectory may have.
+    """
+
+    def __init__(
+        self,
+        posterior: Posterior,
+        population: Array,
+        frame: Ellipsoid,
+        least_reals: float = HAMILTONIAN_SIZE,
+    ) -> None:
+        self.move = LocalMove(population, frame, first_stride(posterior.size))
+        self.longest, self.gain = EXPLORING_STEPS, 1.0
+        reals = np.count_nonzero(~posterior.space.is_integer)
+        if reals >= least_reals and posterior.has_gradient:
+            step_size = FIRST_STEP_SIZE * reals**-0.25
+            self.move = replace(self.move, step_size=step_size, duration=EXPLORING_DURATION)
+
+    @property
+    def is_hamiltonian(self) -> bool:
+        """Whether a sweep has a trajectory."""
+        return self.move.duration > 0
+
+    def sweep(self, posterior: Posterior, walkers: Walkers, rng: Rng) -> tuple[Walkers, Outcome]:
+        """Move every walker, and nudge the step sizes towards their usual acceptance rates."""
+        move = self.move
+        walkers, outcome = move.sweep(posterior, walkers, rng)
+        surplus = outcome.stride_acceptance - WANTED_STRIDE_ACCEPTANCE
+        stride = float(np.clip(move.stride * np.exp(2 * self.gain * surplus), *STRIDES))
+        surplus = outcome.acceptance.mean() - WANTED_ACCEPTANCE
+        surplus -= DIVERGENCE_WEIGHT * outcome.diverged.mean()
+        step_size = float(min(move.step_size * np.exp(self.gain * max(surplus, -1.0)), 1.0))
+        duration = min(move.duration, self.longest * step_size)
+        self.move = replace(move, stride=stride, step_size=step_size, duration=duration)
+        return walkers, outcome
+
+    def refit(
+        self, population: Array, frame: Ellipsoid, duration: float = EXPLORING_DURATION
+    ) -> None:
+        """Take new draws and a frame for them, and a trajectory as near this long as may be."""
+        duration = float(min(duration, self.longest * self.move.step_size))
+        self.move = replace(self.move, population=population, frame=frame, duration=duration)
+
+    def has_travelled(self, offsets: Array) -> bool:
+        """Say whether walkers that are this far from their starts have forgotten them."""
+        return bool(np.median(self.move.frame.whiten(offsets) ** 2) > TRAVELLED)
+
+
+def frame_of(shape: StudentT) -> Ellipsoid:
+    """Return the frame in which a Student-t is standard."""
+    return Ellipsoid.from_root(shape.mean, shape.factor)
+
+
+def fit_frame(posterior: Posterior, x: Array, gradients: Array | None) -> Ellipsoid:
+    """Fit a frame of low rank to draws, and to their gradients if there are any.
+
+    With both, its covariance is the geometric mean of the draws' and the inverse of the gradients'
+    (Seyboldt, Carlson and Carpenter, 2026), which is exact for a normal from few points.
+    """
+    mean = x.mean(axis=0)
+    spread = np.maximum(x.std(axis=0), LEAST_SPREAD * posterior.rough_prior.scale)
+    samples = [(x - mean) / spread]
+    if gradients is not None:
+        slopes = (gradients - gradients.mean(axis=0)) * spread
+        ratio = np.where(slopes.any(axis=0), slopes.std(axis=0), 1.0).clip(*SLOPE_RANGE) ** -0.5
+        spread, samples = spread * ratio, [samples[0] / ratio, slopes * ratio]
+    # Axes are chosen on some walkers and measured on the others, or noise would pass for length.
+    count = min(posterior.size, len(x) // DRAWS_PER_AXIS, MAX_AXES)
+    leading = [np.linalg.svd(sample[::2], full_matrices=False)[2][:count] for sample in samples]
+    axes = scipy.linalg.orth(np.concatenate(leading).T)
+    rows = slice(None) if axes.shape[1] == posterior.size else slice(1, None, 2)
+    covariances = [np.atleast_2d(np.cov((sample[rows] @ axes).T)) for sample in samples]
+    scatter = covariances[0] + RIDGE * np.eye(axes.shape[1])
+    if gradients is not None:
+        root, inverse = (_power(covariances[1], exponent) for exponent in (0.5, -0.5))
+        scatter = inverse @ _power(root @ scatter @ root, 0.5) @ inverse
+    variances, turn = np.linalg.eigh(scatter)
+    return Ellipsoid(mean, spread, axes @ turn, np.sqrt(variances.clip(1 / CONDITION, CONDITION)))
+
+
+def _power(matrix: Array, exponent: float) -> Array:
+    values, vectors = np.linalg.eigh(matrix)
+    floor = values.max() / CONDITION + np.finfo("float32").tiny
+    return (vectors * values.clip(floor) ** exponent) @ vectors.T

@@ -1,0 +1,219 @@
+"""Tuning the local move until it can carry a chain, from independent starts as NUTS would take.
+
+The walkers run in windows. After each, the frame is refitted, and the variance between walkers is
+compared with that within them (Gelman and Rubin, 1992) to estimate the autocorrelation time.
+"""
+
+import logging
+from dataclasses import dataclass, replace
+
+import numpy as np
+import scipy
+
+from pymc_rdim.budgets import POOR_TIME, Allowance
+from pymc_rdim.exact.frames import Ellipsoid
+from pymc_rdim.exact.moves import LocalMove, Walkers
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.search.probes import finite_start, local_scale
+from pymc_rdim.search.walkers.tuner import Tuner, fit_frame
+from pymc_rdim.stages import announce
+
+_log = logging.getLogger(__name__)
+
+WALKERS = Allowance(4e-4, 32, 64)
+REACHES = 1.0, 0.3, 0.03, 1e-3, 0.0  # A start with zero density is drawn again, ever closer.
+# A climb stops this many nats a coordinate below its top, which may be a funnel's neck. It is made
+# only if it would gain several times that.
+SHORT_OF_TOP, FAR_BELOW, CLIMB_GRADIENTS = 3.0, 30.0, 40
+
+WINDOW, UNSETTLED_DRAWS = 16, 4  # Each walker's draws in a window, and those that are left out.
+LEAST_WINDOWS, MOST_WINDOWS = 4, 40
+FIRST_TRAJECTORY, LONGEST_TRAJECTORY = 8, 512  # In leapfrog steps. The limit doubles each window.
+MOST_EVALUATIONS = 1024  # For one draw.
+GOOD_TIME = 2.5 * POOR_TIME  # The slowest of many coordinates looks about this much slower.
+RISE_SIGMAS = 4  # Walkers have settled once their mean log π rises by fewer standard errors.
+FALLING = 0.7  # More sweeps are trusted to help if two windows cut the time to this share.
+# The budget is these seconds, but at least so many gradients, or so many calls for each coordinate.
+SECONDS, LEAST_GRADIENTS, LEAST_CALLS = 20.0, 600_000, 3000
+SWEEP_SECONDS, SECONDS_PER_COORDINATE = 2e-4, 3e-8  # What a sweep costs apart from the model.
+MEAN_TRAJECTORY = 0.75  # Of the longest.
+# A straggler is lower than the first of these quantiles by so many nats and so many of their gaps.
+STRAGGLER_QUANTILES, STRAGGLER_NATS, STRAGGLER_GAPS = (0.6, 0.9), 10, 8
+
+
+@dataclass(frozen=True, eq=False)
+class WarmUp:
+    """A tuned move, walkers that have settled under it, and its autocorrelation time."""
+
+    posterior: Posterior
+    move: LocalMove
+    walkers: Walkers
+    time: float
+
+
+def dispersed(posterior: Posterior, starts: Array, rng: Rng) -> Walkers:
+    """Return independent starts around the best of the given ones."""
+    start, count = finite_start(posterior, starts, rng), WALKERS.at(posterior.cost)
+    spread, centres = local_scale(posterior), np.tile(start, (count, 1))
+    if posterior.has_integers and (draws := posterior.rough_prior.draws) is not None and len(draws):
+        # An integer that constrains others may never move, so only different starts can show it.
+        drawn = np.where(posterior.space.is_integer, rng.choice(draws, count), start)
+        centres = np.where(np.isfinite(posterior.log_density(drawn))[:, None], drawn, centres)
+    walkers = Walkers(centres.copy(), np.full(count, -np.inf))
+    for reach in REACHES:
+        rows = np.flatnonzero(np.isneginf(walkers.logp))
+        x = centres[rows] + reach * spread * rng.uniform(-1, 1, (len(rows), posterior.size))
+        x = posterior.space.rounded(posterior.wrapped(x))
+        walkers.x[rows], walkers.logp[rows] = Walkers.at(posterior, x)
+    if not posterior.has_gradient:
+        return walkers
+    # From very far below, a trajectory falls far past the mass. Each walker climbs by itself, so
+    # that separate modes still show.
+    _, height = _climbed(posterior, walkers.x[0], spread)
+    if height < walkers.logp[0] + FAR_BELOW * posterior.size:
+        return walkers
+    x = np.array([_climbed(posterior, x, spread)[0] for x in walkers.x])
+    return Walkers.at(posterior, posterior.space.rounded(posterior.wrapped(x)))
+
+
+def _climbed(posterior: Posterior, start: Array, scale: Array) -> tuple[Array, float]:
+    """Return a point that is short of the top, and its log density."""
+    seen = []
+
+    def depth(z: Array) -> tuple[float, Array]:
+        (logp,), (gradient,) = posterior.value_and_gradient((x := start + scale * z)[None])
+        seen.append((x, logp))
+        return -logp, -scale * gradient
+
+    options = {"maxfun": CLIMB_GRADIENTS}
+    scipy.optimize.minimize(depth, 0 * start, jac=True, method="L-BFGS-B", options=options)
+    floor = max(logp for _, logp in seen) - SHORT_OF_TOP * posterior.size
+    return next(point for point in seen if point[1] >= floor)
+
+
+def warm_up(posterior: Posterior, walkers: Walkers, rng: Rng) -> WarmUp:
+    """Tune in windows until draws are nearly independent, or the budget ends.
+
+    Angles that have no centre yet are centred on the walkers.
+    """
+    announce("tuning local moves")
+    warming = _Warming(posterior, walkers)
+    for window in range(MOST_WINDOWS):
+        x = warming.run_window(rng)
+        if warming.is_spent or (warming.is_mixed and window + 1 >= LEAST_WINDOWS):
+            break
+        warming.walkers = _without_stragglers(warming.walkers, rng)
+        warming.adapt(x, is_late=window + 1 >= LEAST_WINDOWS)
+    return warming.result()
+
+
+class _Warming:
+    """The walkers and their tuner, what each window measured, and the evaluations that are left."""
+
+    def __init__(self, posterior: Posterior, walkers: Walkers) -> None:
+        self.posterior, self.walkers = posterior, walkers
+        self._moves_centre = posterior.angle_centre is None
+        upright = Ellipsoid.upright(walkers.x[0], posterior.rough_prior.scale)
+        self._tuner = Tuner(posterior, walkers.x, upright)
+        self._tuner.longest = FIRST_TRAJECTORY
+        self._reframe(walkers.x)
+        self._times: list[float] = []
+        self._is_settled = False
+        is_hamiltonian = self._tuner.is_hamiltonian
+        each = posterior.gradient_cost if is_hamiltonian else posterior.cost
+        each += SECONDS_PER_COORDINATE * posterior.size
+        each += (posterior.call_cost + SWEEP_SECONDS) / len(walkers.x)
+        least = LEAST_GRADIENTS if is_hamiltonian else LEAST_CALLS * posterior.size
+        self._budget = max(SECONDS / each, least)
+
+    @property
+    def _draw_cost(self) -> float:
+        """The evaluations for one draw of every walker."""
+        move = self._tuner.move
+        return len(self.walkers.x) * move.sweeps * _evaluations(move)
+
+    @property
+    def is_spent(self) -> bool:
+        return self._budget < 2 * WINDOW * self._draw_cost
+
+    @property
+    def is_mixed(self) -> bool:
+        return self._is_settled and self._times[-1] < GOOD_TIME
+
+    def run_window(self, rng: Rng) -> Array:
+        """Move and measure the walkers; return their later positions."""
+        tuner, history = self._tuner, []
+        for draw in range(WINDOW):
+            tuner.gain = 1 / (1 + draw / UNSETTLED_DRAWS) / tuner.move.sweeps**0.5
+            self.walkers = tuner.run(self.posterior, self.walkers, tuner.move.sweeps, rng)
+            self._budget -= self._draw_cost
+            history.append(self.walkers)
+        x, logp = (np.array(column) for column in zip(*history[UNSETTLED_DRAWS:], strict=True))
+        rise = logp[-1] - logp[0]
+        is_level = abs(rise.mean()) <= RISE_SIGMAS * rise.std() / np.sqrt(len(rise))
+        self._is_settled = bool(self._times) and bool(is_level)
+        self._times.append(_autocorrelation_time(x, logp))
+        move = tuner.move
+        _log.debug("warm-up: time %.1f, %d x %d steps", self._times[-1], move.sweeps, move.steps)
+        return x.reshape(-1, self.posterior.size)
+
+    def adapt(self, x: Array, is_late: bool) -> None:
+        """Refit the frame, and sweep twice as often if a longer trajectory cannot help."""
+        tuner = self._tuner
+        allowed, tuner.longest = tuner.longest, min(2 * tuner.longest, LONGEST_TRAJECTORY)
+        self._reframe(x)
+        is_grown = tuner.move.steps < allowed or allowed == LONGEST_TRAJECTORY
+        if is_grown and self._times[-1] > GOOD_TIME and (is_late or not tuner.is_hamiltonian):
+            tuner.move = _repeated(tuner.move, 2)
+
+    def _reframe(self, x: Array) -> None:
+        """Fit the frame to the draws, and make a trajectory long enough to cross them."""
+        if self._moves_centre:
+            self.posterior = self.posterior.centred_on(np.angle(np.exp(1j * x).mean(axis=0)))
+            x = self.posterior.wrapped(x)
+            self.walkers = self.walkers._replace(x=self.posterior.wrapped(self.walkers.x))
+        gradients = self.posterior.value_and_gradient(x)[1] if self._tuner.is_hamiltonian else None
+        frame = fit_frame(self.posterior, x, gradients)
+        width = np.std(frame.whiten(x - frame.mean), axis=0).max()
+        self._tuner.refit(x, frame, np.pi * max(width, 1))
+
+    def result(self) -> WarmUp:
+        move, time = self._tuner.move, self._times[-1]
+        final = _repeated(move, time / POOR_TIME)
+        # More sweeps help only if they have been seen to; walkers in separate modes never meet.
+        is_falling = time < min(2 * WINDOW, FALLING * self._times[-3:][0])
+        is_measured = self.is_mixed or (self._is_settled and is_falling)
+        time = time * move.sweeps / final.sweeps if is_measured else np.inf
+        final = replace(final, population=self.walkers.x)
+        return WarmUp(self.posterior, final, self.walkers, float(time))
+
+
+def _evaluations(move: LocalMove) -> float:
+    """Return those of one sweep: the random step's, then the trajectory's and its end's."""
+    return 2.5 + MEAN_TRAJECTORY * move.steps if move.duration else 1.0
+
+
+def _repeated(move: LocalMove, factor: float) -> LocalMove:
+    most = MOST_EVALUATIONS / _evaluations(move)
+    return replace(move, sweeps=int(max(move.sweeps, min(np.ceil(move.sweeps * factor), most))))
+
+
+def _autocorrelation_time(x: Array, logp: Array) -> float:
+    """Compare the variance between walkers with that within, by rank, in the slowest coordinate."""
+    values = np.concatenate([x, logp[..., None]], axis=2)
+    ranks = scipy.stats.rankdata(values.reshape(-1, values.shape[2]), axis=0).reshape(values.shape)
+    between, within = ranks.mean(axis=0).var(axis=0), ranks.var(axis=0, ddof=1).mean(axis=0)
+    return float(len(x) * np.max(between / (within + np.finfo("float32").eps)))
+
+
+def is_straggler(logp: Array, gaps: float = STRAGGLER_GAPS) -> Array:
+    """Say which walkers are caught so far below the rest that no mass can be there."""
+    middle, high = np.quantile(logp.clip(min=np.finfo("float32").min), STRAGGLER_QUANTILES)
+    return logp < middle - STRAGGLER_NATS - gaps * (high - middle)
+
+
+def _without_stragglers(walkers: Walkers, rng: Rng) -> Walkers:
+    is_low = is_straggler(walkers.logp)
+    copies = rng.choice(np.flatnonzero(~is_low), len(is_low))
+    return walkers.take(np.where(is_low, copies, np.arange(len(is_low))))
