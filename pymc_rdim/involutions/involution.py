@@ -208,7 +208,8 @@ class Involution:
         """Return the start and other states that the prior allows; the likelihood is not called."""
         target, rng = self._target, np.random.default_rng(0)
         problem = as_problem(target)
-        spread = problem.reference.scale * np.exp(rng.uniform(*np.log(SPREADS), (PROBES, 1)))
+        low, high = np.log(SPREADS)
+        spread = problem.reference.scale * np.exp(rng.uniform(low, high, (PROBES, 1)))
         near = problem.starts + spread * rng.standard_normal((PROBES, problem.size))
         x = np.concatenate(
             [problem.starts.repeat(AT_START, axis=0), near, scatter(problem, rng, PROBES)]
