@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from math import log
 from typing import Any
 
 import numpy as np
@@ -209,17 +208,10 @@ class Involution:
         """Return the start and other states that the prior allows; the likelihood is not called."""
         target, rng = self._target, np.random.default_rng(0)
         posterior = as_posterior(target)
-        spread = posterior.rough_prior.scale * np.exp(
-            rng.uniform(*map(log, SPREADS), size=(PROBES, 1))
-        )
-        near = posterior.initial_point + spread * rng.standard_normal((PROBES, posterior.size))
-        x = np.concatenate(
-            [
-                posterior.initial_point[None].repeat(AT_START, axis=0),
-                near,
-                scatter(posterior, rng, PROBES),
-            ]
-        )
+        start, (low, high) = posterior.initial_point, np.log(SPREADS)
+        spread = posterior.rough_prior.scale * np.exp(rng.uniform(low, high, (PROBES, 1)))
+        near = start + spread * rng.standard_normal((PROBES, posterior.size))
+        x = np.concatenate([np.tile(start, (AT_START, 1)), near, scatter(posterior, rng, PROBES)])
         allowed = target.prior_allows(x)
         allowed[0] = True
         return x[allowed][rng.permutation(allowed.sum())[:PROBES]]
