@@ -17,7 +17,7 @@ from benchmarks.generated.parts import PARTS
 from benchmarks.generated.respellings import Speller
 from benchmarks.generated.verifying import verify
 
-CHAINS, DRAWS = 4, 4000
+DRAWS = 4000
 
 
 def case_of(*names, respellings=()):
@@ -79,9 +79,9 @@ def test_a_seed_gives_one_case():
     assert first.log_evidence != other.log_evidence
 
 
-def verdict(case, draws, ok=True, reliable=True, error=0.0, seconds=1):
+def verdict(case, draws, ok=True, reliable=True, error=0.0, seconds=1, ess=DRAWS):
     evidence = SimpleNamespace(estimate=case.log_evidence + error, mcse=0.01, reliable=reliable)
-    return judging.judge(case, draws, CHAINS, SimpleNamespace(ok=ok), evidence, seconds)[0]
+    return judging.judge(case, draws, ess, SimpleNamespace(ok=ok), evidence, seconds)[0]
 
 
 def test_the_judge_passes_exact_draws_even_if_each_is_repeated():
@@ -92,7 +92,15 @@ def test_the_judge_passes_exact_draws_even_if_each_is_repeated():
         part: {name: np.repeat(values, 5, axis=0) for name, values in draws.items()}
         for part, draws in case.exact(DRAWS // 5).items()
     }
-    assert verdict(case, repeated) == "right"
+    assert verdict(case, repeated, ess=DRAWS / 5) == "right"
+
+
+def test_a_tail_that_is_seldom_visited_is_judged_by_the_runs_ess():
+    case = case_of("wall")
+    x = case.parts["wall"].draw(2 * DRAWS)["x"]
+    draws = {"wall": {"x": x[x < np.quantile(x, 0.992)][:DRAWS]}}
+    assert verdict(case, draws) == "silently wrong"
+    assert verdict(case, draws, ess=500) == "right"
 
 
 def test_a_missing_mode_is_silently_wrong_unless_it_is_flagged():
@@ -107,7 +115,7 @@ def test_the_judge_sees_modes_that_are_wrong_only_together():
     draws = case.exact(DRAWS)
     ranks = np.argsort(np.argsort(draws["sign"]["x"]))
     draws["angle"]["x"] = np.sort(draws["angle"]["x"])[ranks]
-    off = judging.draws_off(case, draws, CHAINS)
+    off = judging.draws_off(case, draws, DRAWS)
     assert off and all(" with " in label for label in off)
 
 

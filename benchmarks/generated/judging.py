@@ -14,6 +14,7 @@ from scipy import stats
 from benchmarks.judging import FALSE_ALARM, events
 
 VERDICTS = ("right", "flagged", "refused", "slow", "silently wrong", "crashed")
+CHAINS, DRAWS = 4, 1000
 SLOW_SECONDS = 20
 EXACT_DRAWS = 40_000  # Ten times a run's, so that their own error costs little power.
 LEAST_ESS = 400  # What a clean diagnosis promises, so a lower one cannot widen a tolerance.
@@ -68,8 +69,15 @@ def p_value(share, size, exact_share):
     return 2 * np.minimum(law.cdf(count), law.sf(count - 1))
 
 
-def draws_off(case, draws, chains):
-    """Return the events whose shares among these quantities are beyond Monte Carlo error."""
+def event_ess(event, run_ess):
+    """Return an event's ESS, but at most the run's: a tail seldom visited looks independent."""
+    by_chain = event.reshape(CHAINS, -1).astype(float)
+    own = array_stats.ess(by_chain, method="mean") if event.std() else run_ess
+    return int(np.clip(min(own, run_ess), LEAST_ESS, len(event)))
+
+
+def draws_off(case, draws, ess):
+    """Return the events whose shares are beyond Monte Carlo error, given the run's smallest ESS."""
     compared = [
         (label, ours, theirs.mean())
         for label, ours, theirs in comparisons(case, draws, case.exact(EXACT_DRAWS))
@@ -79,9 +87,7 @@ def draws_off(case, draws, chains):
     # What passes as independent draws passes with any ESS, so few need theirs.
     for i in np.flatnonzero(p_value(shares, len(compared[0][1]), exact_shares) < level):
         label, ours, _ = compared[i]
-        by_chain = ours.reshape(chains, -1).astype(float)
-        ess = array_stats.ess(by_chain, method="mean") if ours.std() else LEAST_ESS
-        if p_value(shares[i], int(np.clip(ess, LEAST_ESS, len(ours))), exact_shares[i]) < level:
+        if p_value(shares[i], event_ess(ours, ess), exact_shares[i]) < level:
             found.append(f"{label}: {shares[i]:.4f} for {exact_shares[i]:.4f}")
     return found
 
@@ -93,9 +99,9 @@ def evidence_off(case, estimate, mcse):
     return [f"log evidence: {estimate:.3f} ± {mcse:.3f} for {case.log_evidence:.3f}"]
 
 
-def judge(case, draws, chains, diagnosis, evidence, seconds):
+def judge(case, draws, ess, diagnosis, evidence, seconds):
     """Return the verdict on a run that ended, and what was off, whether or not it was flagged."""
-    in_draws = draws_off(case, draws, chains)
+    in_draws = draws_off(case, draws, ess)
     in_evidence = evidence_off(case, evidence.estimate, evidence.mcse)
     if (diagnosis.ok and in_draws) or (evidence.reliable and in_evidence):
         verdict = "silently wrong"

@@ -8,11 +8,11 @@ import traceback
 import pymc as pm
 
 import pymc_rdim
-from benchmarks.generated.judging import judge
+from benchmarks.generated.judging import CHAINS, DRAWS, judge
 from benchmarks.judging import draws_of, smallest_ess
 
-CHAINS, DRAWS = 4, 1000
 CAP_SECONDS = 60
+HUNG_SECONDS = 3600  # Of wall time: a deadlock uses no CPU, so it never reaches the cap.
 MOST_LISTED = 8  # Of the things that were off.
 
 
@@ -40,13 +40,14 @@ def measure(case, seed, cap):
         signal.setitimer(signal.ITIMER_PROF, 0)
     names = [rv.name for rv in case.model.free_RVs]
     draws = case.quantities({name: draws_of(idata, name) for name in names})
-    verdict, off = judge(case, draws, CHAINS, diagnosis, evidence, seconds)
+    ess = smallest_ess(idata, names)
+    verdict, off = judge(case, draws, ess, diagnosis, evidence, seconds)
     return {
         "verdict": verdict,
         "off": off[:MOST_LISTED],
         "said": list(dict.fromkeys(diagnosis.problems + evidence.reasons)),
         "seconds": seconds,
-        "ess": smallest_ess(idata, names),
+        "ess": ess,
         "evidence_error": evidence.estimate - case.log_evidence,
         "evidence_mcse": evidence.mcse,
     }
@@ -60,7 +61,8 @@ def run(case, seed, cap=CAP_SECONDS):
     process.start()
     sender.close()
     try:
-        result = receiver.recv()
+        has_ended = receiver.poll(HUNG_SECONDS + cap)
+        result = receiver.recv() if has_ended else {"verdict": "crashed", "said": ["Hung."]}
     except EOFError:
         process.join()
         if process.exitcode == -signal.SIGPROF:
