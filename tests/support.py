@@ -6,6 +6,8 @@ from arviz_stats.base import array_stats
 from scipy import stats
 
 import pymc_rdim
+from pymc_rdim.model.posterior import as_posterior
+from pymc_rdim.model.target import Target
 
 # A correct kernel fails a test with this probability, and a broken one passes with far less.
 ALPHA = 1e-4
@@ -27,6 +29,10 @@ def drive(model=None, draws=1000, **options):
     return pymc_rdim.sample(
         draws, model=model, **{"random_seed": 1, "progressbar": False} | options
     )
+
+
+def posterior_of(model):
+    return as_posterior(Target(model, model.value_vars))
 
 
 def values(idata, name):

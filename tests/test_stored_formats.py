@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import lzma
 import re
 import shutil
@@ -9,18 +10,20 @@ import sqlite3
 import zlib
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pymc as pm
 import pytest
 
-from pymc_rdim import Envelope, sampling
+from pymc_rdim import Envelope
 from pymc_rdim.calls.checkpoint import Checkpoint
 from pymc_rdim.calls.spot_checks import Call
 from pymc_rdim.calls.version1 import Continuation
-from pymc_rdim.fit.envelope import TAGS
+from pymc_rdim.runs import fitted
+from pymc_rdim.storage import TAGS, encode
 from tests.calls.test_checkpoint import SPOT_CHECKS, act_as_a_later_release
-from tests.calls.test_populations import population
+from tests.reductions.test_populations import population
 from tests.support import Recorder, assert_mean, drive, simulator_model, values
 
 STORED = Path(__file__).parent / "stored"
@@ -33,6 +36,11 @@ def test_envelope_version_1(name):
     np.testing.assert_allclose(
         envelope.density.log_density(envelope.landmarks[:, :-1]), recorded, rtol=1e-6
     )
+
+
+def contents(envelope):
+    arrays = {}
+    return encode(envelope, arrays), arrays
 
 
 def resume(path, likelihood, draws):
@@ -126,6 +134,8 @@ def stored_model(kind):
         elif kind == "labels":
             centres = pm.Normal("centres", mean, 5, shape=3)
             pm.NormalMixture("y", np.ones(3) / 3, centres, 0.5, observed=4 * (counts % 3) + 0.0)
+        elif kind == "grouped":
+            pm.Poisson("y", pm.math.exp(pm.Normal("own", mean, 0.3, shape=30)), observed=counts)
         elif kind == "states":
             pm.Normal("y", mean + 3 * pm.Bernoulli("label", 0.5, shape=30), observed=counts)
         else:
@@ -147,7 +157,7 @@ def test_a_checkpoint_of_a_latent_field_keeps_its_fit_and_draws(tmp_path):
     assert_mean(values(longer, "mean")[:, 20:], 0.661)
 
 
-# The last mean is exact, and the others are from long runs.
+# The last two means are exact, and the others are from long runs.
 @pytest.mark.parametrize(
     ("kind", "mean"),
     [
@@ -155,13 +165,17 @@ def test_a_checkpoint_of_a_latent_field_keeps_its_fit_and_draws(tmp_path):
         ("states", 2.315),
         ("labels", 0.426),
         ("population", 0.19),
+        ("grouped", 1.3256),
         ("hybrid", 3.75),
     ],
 )
 def test_envelope_version_2_opens_whole_and_samples(kind, mean, tmp_path, monkeypatch):
-    path = STORED / f"envelope_v2_{kind}.npz"
-    (envelope := Envelope.load(path)).save(tmp_path / "again.npz")
-    np.testing.assert_equal(dict(np.load(tmp_path / "again.npz")), dict(np.load(path)))
+    (envelope := Envelope.load(STORED / f"envelope_v2_{kind}.npz")).save(tmp_path / "again.npz")
+    again, x = Envelope.load(tmp_path / "again.npz"), envelope.landmarks[:, :-1]
+    np.testing.assert_array_equal(again.density.log_density(x), envelope.density.log_density(x))
+    assert (again.log_c, again.path) == (envelope.log_c, envelope.path)
+    # This holds the move, and every other field.
+    np.testing.assert_equal(contents(again), contents(envelope))
     # Its hash is of another kind, so only a checkpoint could vouch for it.
     monkeypatch.setattr("pymc_rdim.runs.fitted.is_fitted_to", lambda *args: True)
     idata = drive(stored_model(kind), 300, envelope=envelope)
@@ -169,15 +183,25 @@ def test_envelope_version_2_opens_whole_and_samples(kind, mean, tmp_path, monkey
     assert_mean(values(idata, "mean"), mean)
 
 
-def test_a_stored_population_envelope_is_a_head_start_for_a_new_fit():
+def test_groups_of_version_2_have_the_density_that_they_had():
+    envelope = Envelope.load(STORED / "envelope_v2_grouped.npz")
+    recorded = [3.43419517, -8.01480977, 2.43098537, 1.72457874]
+    np.testing.assert_allclose(envelope.density.log_density(envelope.landmarks[:, :-1]), recorded)
+
+
+def test_a_stored_population_envelope_is_a_head_start_for_a_new_fit(monkeypatch):
     envelope = Envelope.load(STORED / "envelope_v2_population.npz")
+    monkeypatch.setattr(fitted, "fit", fit := Mock(wraps=fitted.fit))
     idata = drive(population(), 100, envelope=envelope)
-    fitted = sampling.origins[id(idata)]
-    assert fitted.problem.head_start is envelope.density
-    assert fitted.envelope.log_c != envelope.log_c
+    _, start, _ = fit.call_args.args
+    assert start.head_start is envelope.density
+    assert values(idata, "rdim_log_c")[0, 0] != envelope.log_c
     assert_mean(values(idata, "mean"), 0.19)
 
 
 def test_a_stored_file_pins_every_tag():
-    headers = "".join(np.load(path)["header"].item() for path in STORED.glob("envelope_*.npz"))
-    assert set(re.findall(r'"class": "(\w+)"', headers)) == set(TAGS.values())
+    """A tag is pinned by a file that holds it, or that is migrated to it."""
+    paths = list(STORED.glob("envelope_*.npz"))
+    headers = "".join(np.load(path)["header"].item() for path in paths)
+    migrated = json.dumps([contents(Envelope.load(path))[0] for path in paths])
+    assert set(re.findall(r'"class": "(\w+)"', headers + migrated)) == {*TAGS.values(), "Grouped"}

@@ -13,9 +13,9 @@ import pytensor.tensor as pt
 import pytest
 
 from pymc_rdim import LikelihoodError, black_box, sampling
-from pymc_rdim.exact.chain import IndependenceChain
+from pymc_rdim.exact.chain import Chain
+from pymc_rdim.fit import envelope as envelope_module
 from pymc_rdim.results import statistics
-from pymc_rdim.runs import stored_run as progress
 from tests.support import (
     Recorder,
     assert_mean,
@@ -215,14 +215,14 @@ def act_as_a_later_release(monkeypatch):
     """Make the fit and the chains ask for other points, and add a statistic."""
     fit = sampling.fit_target
 
-    class Chain(IndependenceChain):
-        def __init__(self, problem, envelope, rng, least_batch):
-            super().__init__(problem, envelope, rng.spawn(7)[-1], least_batch)
+    class LaterChain(Chain):
+        def __init__(self, loop, move, time, rng, least_batch):
+            super().__init__(loop, move, time, rng.spawn(7)[-1], least_batch)
 
         def run(self, count, later=0):
             return super().run(count, later) | {"added": np.ones(count)}
 
-    monkeypatch.setattr(progress, "new_chain", Chain)
+    monkeypatch.setattr(envelope_module, "Chain", LaterChain)
     monkeypatch.setattr(
         sampling, "fit_target", lambda t, rng, *a, **k: fit(t, rng.spawn(7)[-1], *a, **k)
     )

@@ -11,7 +11,6 @@ from scipy import special, stats
 import pymc_rdim
 from pymc_rdim import black_box
 from pymc_rdim.errors import ModelError
-from pymc_rdim.exact.chain import IndependenceChain
 from pymc_rdim.fit.given import with_constant
 from pymc_rdim.model.target import Target
 from pymc_rdim.runs.fitted import fit_target
@@ -58,14 +57,14 @@ def test_the_posterior_and_evidence_are_exact_and_the_state_keeps_its_estimate(f
 
 @pytest.mark.parametrize("is_broken", [False, True], ids=["kept", "estimated again"])
 def test_the_chain_leaves_the_posterior_invariant(fitted, is_broken):
-    problem, rng = fitted.problem, np.random.default_rng(1)
+    posterior, rng = fitted.posterior, np.random.default_rng(1)
     # A state's estimate is size-biased: of many points that are alike, a luckier one is likelier.
     x = rng.normal(0.8, 0.2**0.5, (600, 1, 1)) + 1e-9 * rng.random((600, 16, 1))
-    logp = problem.log_density(x.reshape(-1, 1)).reshape(600, 16)
+    logp = posterior.log_density(x.reshape(-1, 1)).reshape(600, 16)
     starts = x[np.arange(600), (logp + rng.gumbel(size=logp.shape)).argmax(axis=1)]
     # Under a low c, the outer test does all the work.
     envelope = with_constant(fitted.envelope, LOG_EVIDENCE - 4)
-    chain, ends = IndependenceChain(problem, envelope, rng, 256), []
+    chain, ends = envelope.chain(posterior, rng, 256), []
     for state in starts:
         for _ in range(4):
             chain.restart(state + 1e-9 * rng.random() * is_broken)

@@ -12,7 +12,7 @@ from pytensor.ifelse import ifelse
 from scipy import stats
 
 import pymc_rdim
-from pymc_rdim.model.priors.rough_prior import reference_density
+from pymc_rdim.model.priors.rough_prior import rough_prior
 from pymc_rdim.model.recorded import Recorded
 from pymc_rdim.model.target import Target
 
@@ -131,10 +131,10 @@ def test_a_long_prior_is_scanned_in_bounded_memory():
     target = Target(model, model.value_vars)
     tracemalloc.start()
     with np.errstate(all="ignore"):
-        reference, _ = reference_density(target, target.space.flatten(target.point))
+        prior = rough_prior(target, target.space.flatten(target.point))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     # Every probe of x at once would take 800 MB.
     assert peak < 200e6
-    assert 2 < reference.scale[5000] < 5
-    assert abs(reference.centre[20_010] - 10) < 2
+    assert 2 < prior.scale[5000] < 5
+    assert abs(prior.centre[20_010] - 10) < 2

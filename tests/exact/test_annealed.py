@@ -10,15 +10,12 @@ from scipy import stats
 from pymc_rdim import fit_envelope, log_marginal_likelihood
 from pymc_rdim.densities.conditioned import Conditioned, FixedGaussian
 from pymc_rdim.densities.student.density import StudentT
-from pymc_rdim.exact import paths
 from pymc_rdim.exact.frames import Ellipsoid
-from pymc_rdim.exact.hybrid import HybridChain
 from pymc_rdim.exact.kernels import hamiltonian, rejection
-from pymc_rdim.exact.moves import Walkers
-from pymc_rdim.exact.settings import LocalMove, Path
-from pymc_rdim.model.posterior import as_problem
-from pymc_rdim.model.target import Target
-from tests.support import ALPHA, SIGMAS, assert_evidence, drive, values
+from pymc_rdim.exact.moves import LocalMove, Walkers
+from pymc_rdim.exact.paths import FieldMove
+from pymc_rdim.exact.proposals import Path
+from tests.support import ALPHA, SIGMAS, assert_evidence, drive, posterior_of, values
 
 COUNT = 20_000
 FRAME = Ellipsoid.upright(np.array([0.8, 0.8]), np.array([0.6, 0.6]))
@@ -37,8 +34,8 @@ def model():
 
 
 @pytest.fixture(scope="module")
-def problem(model):
-    return as_problem(Target(model, model.value_vars))
+def posterior(model):
+    return posterior_of(model)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +54,8 @@ def p_value(x, rng):
 
 def weight_of_the_end_point(residual, z, steps, step_size, rng):
     """The classic fault: a state is weighed as a point, though trials are weighed as paths."""
-    return residual(z)[0]
+    r = residual(z)[0]
+    return hamiltonian.Annealed(z, r, r, np.ones(len(z)))
 
 
 @pytest.fixture(params=[True, False])
@@ -67,16 +65,16 @@ def is_correct(request, monkeypatch):
     return request.param
 
 
-def test_invariance_alone(problem, is_correct):
+def test_invariance_alone(posterior, is_correct):
     rng = np.random.default_rng(0)
-    x = exact(rng)
-    current = problem.log_density(x) - paths.weigh(problem, DENSITY, PATH, x, rng)
-    new, log_h = paths.propose(problem, DENSITY, PATH, rng, 8 * COUNT)
-    log_weights = problem.log_density(new) - log_h
-    kept = np.flatnonzero(rejection.is_kept(log_weights, -rng.standard_exponential(len(new))))
+    x, trials = exact(rng), DENSITY.proposal(posterior, PATH)
+    current = posterior.log_density(x) - trials.weigh(rng, x)
+    new, log_h = trials.draw(rng, 8 * COUNT)
+    log_weights = posterior.log_density(new) - log_h
+    kept = np.flatnonzero(rejection.is_kept(log_weights, 0.0, -rng.standard_exponential(len(new))))
     for rows in kept[: 3 * COUNT].reshape(3, COUNT):
         accepted, _ = rejection.transition(
-            current, log_weights[rows], -rng.standard_exponential(COUNT)
+            current, log_weights[rows], 0.0, -rng.standard_exponential(COUNT)
         )
         x, current = (
             np.where(accepted[:, None], new[rows], x),
@@ -86,33 +84,33 @@ def test_invariance_alone(problem, is_correct):
 
 
 @pytest.mark.parametrize("partner", ["local steps", "local move"])
-def test_invariance_cycled_with_another_move(problem, envelope, partner, is_correct):
+def test_invariance_cycled_with_another_move(posterior, envelope, partner, is_correct):
     rng = np.random.default_rng(0)
     if partner == "local steps":
-        envelope = replace(envelope, path=replace(PATH, local_steps=2, stride=np.eye(1)))
+        move = FieldMove(2, PATH.step_size, np.eye(1)).bound(DENSITY)
     else:
         frame = Ellipsoid.upright(np.zeros(3), np.ones(3))
-        envelope = replace(envelope, move=LocalMove(exact(rng)[:64], frame, 0.5, 0.4, 0.8))
-    chain, x = HybridChain(problem, envelope, rng, 256), exact(rng)
-    walkers = Walkers(x, problem.log_density(x))
+        move = LocalMove(exact(rng)[:64], frame, 0.5, 0.4, 0.8)
+    chain, x = envelope.chain(posterior, rng, 256), exact(rng)
+    walkers = Walkers(x, posterior.log_density(x))
     for _ in range(3):
-        walkers, _ = chain._cycle(walkers)
+        walkers, _ = chain.cycle(move, walkers)
     assert (p_value(walkers.x, rng) > ALPHA) == is_correct
 
 
 @pytest.mark.parametrize("is_right", [True, False])
-def test_the_mean_weight_is_the_evidence(problem, is_right, monkeypatch):
+def test_the_mean_weight_is_the_evidence(posterior, is_right, monkeypatch):
     if not is_right:
         # Every step is taken, with no test.
         monkeypatch.setattr(hamiltonian.involutive, "transition", lambda r, *_: (r == r, r))
     wide = replace(DENSITY, conditional=FixedGaussian(replace(FRAME, scale=np.full(2, 2.5))))
-    x, log_h = paths.propose(problem, wide, Path(6, 1.0), np.random.default_rng(0), 4 * COUNT)
-    weights = np.exp(np.fmax(problem.log_density(x) - log_h, -np.inf))
+    x, log_h = wide.proposal(posterior, Path(6, 1.0)).draw(np.random.default_rng(0), 4 * COUNT)
+    weights = np.exp(np.fmax(posterior.log_density(x) - log_h, -np.inf))
     assert (abs(weights.mean() - 1) < SIGMAS * stats.sem(weights)) == is_right
 
 
 def test_a_cycled_chain_gives_the_evidence_from_an_envelope_with_light_tails(model, envelope):
-    cycled = replace(envelope, path=replace(PATH, local_steps=6, stride=np.eye(1)), log_c=0.5)
+    cycled = replace(envelope, move=FieldMove(6, PATH.step_size, np.eye(1)), log_c=0.5)
     idata = drive(model, 2000, envelope=cycled)
     assert (values(idata, "rdim_path_length") == PATH.steps).all()
     assert_evidence(idata, 0.0)

@@ -10,7 +10,7 @@ from scipy import stats
 from pymc_rdim import RejectionIndependenceMH, fit_envelope
 from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.kernels import rejection
-from pymc_rdim.exact.settings import LocalMove
+from pymc_rdim.exact.moves import LocalMove
 from tests.support import (
     ALPHA,
     SIGMAS,
@@ -24,12 +24,13 @@ from tests.support import (
 )
 
 
-def no_outer_test(current, proposed):
+def no_outer_test(current, proposed, log_c):
     return np.zeros(np.broadcast(current, proposed).shape)[()]
 
 
-def report_of_1991(current, proposed):
+def report_of_1991(current, proposed, log_c):
     """Its second case is upside down, π(x) / (c·h(x)), which always accepts."""
+    current, proposed = current - log_c, proposed - log_c
     correct = np.minimum(0, np.maximum(0, proposed) - np.maximum(0, current))
     return np.where((current > 0) & (proposed <= 0), current, correct)[()]
 

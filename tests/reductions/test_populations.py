@@ -6,13 +6,10 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from pymc_rdim.exact.settings import Path
 from scipy import special, stats
 
 from pymc_rdim import Envelope, black_box, log_marginal_likelihood
-from pymc_rdim.exact.chain import IndependenceChain
-from pymc_rdim.exact.paths import propose
-from pymc_rdim.fit.given import bound
+from pymc_rdim.exact.proposals import Path
 from pymc_rdim.model.target import Target
 from pymc_rdim.reductions.emulator.density import Emulated, Emulator
 from pymc_rdim.runs.fitted import fit_target
@@ -82,10 +79,10 @@ def test_a_wrong_emulator_does_not_move_the_posterior(fitted, known, is_broken):
     density = fitted.envelope.density
     wrong = replace(density.emulator, centre=density.emulator.centre + 0.05)
     envelope = replace(fitted.envelope, density=Emulated(density.base, wrong), path=Path(3, 1.0))
-    envelope = bound(envelope, fitted.problem)
-    problem = envelope.density.model if is_broken else fitted.problem
+    envelope = envelope.bound(fitted.posterior)
+    posterior = envelope.density.model if is_broken else fitted.posterior
     with np.errstate(all="ignore"):
-        draws = IndependenceChain(problem, envelope, np.random.default_rng(1), 256).run(1000)
+        draws = envelope.chain(posterior, np.random.default_rng(1), 256).run(1000)
     assert (error_in_sigmas(draws["x"][None, :, 0], known[0]) > SIGMAS) == is_broken
 
 
@@ -101,17 +98,12 @@ def test_paths_reach_where_the_emulated_density_is_zero(fitted, known):
         return logp + wall(x), gradient
 
     walled = replace(
-        model, evaluate=lambda x: model.evaluate(x) + wall(x), value_and_gradient=differentiated
+        model, evaluate=lambda x: model.evaluate(x) + wall(x), differentiate=differentiated
     )
+    trials = replace(density, model=walled).proposal(fitted.posterior, Path(3, 1.0))
     with np.errstate(all="ignore"):
-        x, log_h = propose(
-            fitted.problem,
-            replace(density, model=walled),
-            Path(3, 1.0),
-            np.random.default_rng(2),
-            1000,
-        )
-    assert_mean(np.exp(fitted.problem.log_density(x) - log_h - known[1])[None], 1)
+        x, log_h = trials.draw(np.random.default_rng(2), 1000)
+    assert_mean(np.exp(fitted.posterior.log_density(x) - log_h - known[1])[None], 1)
 
 
 def test_the_envelope_is_saved_and_a_run_resumes(fitted, tmp_path):

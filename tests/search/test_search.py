@@ -5,35 +5,40 @@ from dataclasses import replace
 import numpy as np
 import pymc as pm
 import pytest
-from pymc_rdim.search.modes import finite_points, search
 from scipy import stats
 
 from benchmarks.hard_cases import sinusoid
 from pymc_rdim import Envelope, fit_envelope
-from pymc_rdim.budgets import Budget, Effort
-from pymc_rdim.exact.target.posterior import Problem
-from pymc_rdim.exact.target.rough_prior import Independent
+from pymc_rdim.budgets import Allowance
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.exact.target.rough_prior import RoughPrior
 from pymc_rdim.exact.target.space import Space
-from pymc_rdim.model.posterior import as_problem
-from pymc_rdim.model.target import Target
-from pymc_rdim.search.findings import explore
+from pymc_rdim.search.findings import _surveyed, search
+from pymc_rdim.search.peaks import rugged
 from pymc_rdim.search.peaks.climb import climb
-from tests.support import assert_evidence, assert_mean, drive, values
+from pymc_rdim.search.probes import first_probes
+from pymc_rdim.search.start import Start, Status
+from tests.support import assert_evidence, assert_mean, drive, posterior_of, values
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-def problem_of(log_density, size, **fields):
+def posterior_from(log_density, size, **fields):
     space = Space(("x",), ((size,),), ("float64",))
-    reference = Independent(np.zeros(size), np.full(size, 5.0), np.zeros(size, bool))
-    starts, unbounded = np.zeros((1, size)), np.zeros(size, bool)
-    return Problem(log_density, space, reference, starts, 1e-2, unbounded, **fields)
+    none = np.zeros(size, bool)
+    prior = RoughPrior(np.zeros(size), np.full(size, 5.0), boxed=none, unbounded=none)
+    return Posterior(log_density, space, prior, np.zeros(size), 1e-2, **fields)
+
+
+def surveyed(posterior, **hints):
+    start, rng = replace(Start.of(posterior), **hints), np.random.default_rng(0)
+    return _surveyed(posterior, start, first_probes(posterior, start.points, rng), rng)
 
 
 def climbed(log_density, start, **options):
     x = np.array([start], dtype=float)
     return climb(
-        problem_of(log_density, len(start)), x, log_density(x), np.eye(len(start)), **options
+        posterior_from(log_density, len(start)), x, log_density(x), np.eye(len(start)), **options
     )
 
 
@@ -64,20 +69,18 @@ def test_a_smooth_posterior_is_not_taken_for_rugged():
         calls.append(len(x))
         return stats.t.logpdf(x - 1, 3, scale=0.1).sum(axis=1)
 
-    problem, rng = problem_of(log_density, 4, runs_user_code=True), np.random.default_rng(0)
-    survey = search(problem, *finite_points(problem, rng), rng)
+    survey = surveyed(posterior_from(log_density, 4, runs_user_code=True))
     assert not survey.rugged.any()
-    assert sum(calls) < problem.effort.rugged_scan.least / 2
+    assert sum(calls) < rugged.FIRST_SCAN.least / 2
 
 
-def test_a_search_says_when_its_budget_ends_first():
-    case = sinusoid(np.random.default_rng(1))
-    problem = replace(as_problem(Target(case.model, case.model.value_vars)), cost=1e-2)
-    short = replace(problem, effort=Effort(rugged_total=Budget(0, 5000, 5000)))
-    done, cut = (explore(p, np.random.default_rng(0)) for p in (problem, short))
-    assert done.is_complete
-    assert not cut.is_complete
-    assert 0 < done.search_mcse < 0.03 < cut.search_mcse
+def test_a_search_says_when_its_budget_ends_first(monkeypatch):
+    posterior = replace(posterior_of(sinusoid(np.random.default_rng(1)).model), cost=1e-2)
+    done = search(posterior, Start.of(posterior), np.random.default_rng(0)).report
+    monkeypatch.setattr(rugged, "ALL_SCANS", Allowance(0, 5000, 5000))
+    cut = search(posterior, Start.of(posterior), np.random.default_rng(0)).report
+    assert (done.status, cut.status) == (Status.COMPLETE, Status.UNFINISHED)
+    assert 0 < done.unseen_mass < 0.03 < cut.unseen_mass
 
 
 def test_a_narrow_peak_on_a_wide_one():
@@ -147,9 +150,7 @@ def test_a_partial_hint_is_completed_by_the_search():
         return np.logaddexp(-0.5 * ((x / 2) ** 2).sum(axis=1), needle)
 
     def highest(**hints):
-        problem, rng = problem_of(log_density, 2, **hints), np.random.default_rng(0)
-        problem = replace(problem, cost=1e-5)
-        return search(problem, *finite_points(problem, rng), rng).peaks[0].logp
+        return surveyed(replace(posterior_from(log_density, 2), cost=1e-5), **hints).peaks[0].logp
 
     assert highest() < 1
     assert highest(partial_hints=(np.array([3, np.nan]),)) > 24

@@ -8,7 +8,7 @@ import pytest
 from pymc_rdim import Envelope, fit_envelope
 from pymc_rdim.densities.conditioned import Conditioned, FixedGaussian
 from pymc_rdim.exact.frames import Ellipsoid
-from tests.envelopes.test_densities import mismatch_in_sigmas
+from tests.densities.test_densities import mismatch_in_sigmas
 from tests.support import SIGMAS, drive, values
 
 
@@ -35,7 +35,7 @@ def counts():
 
 
 MODELS = {
-    "Grouped": groups,
+    "GroupEffects": groups,
     "LatentGaussian": gaussian,
     "Regional": nearly_gaussian,
     "States": counts,

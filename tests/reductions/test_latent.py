@@ -11,11 +11,9 @@ from scipy import special, stats
 from benchmarks import latent_cases
 from benchmarks.judging import smallest_ess
 from pymc_rdim import RejectionIndependenceMH, diagnose, log_marginal_likelihood
-from pymc_rdim.budgets import Effort
-from pymc_rdim.model.posterior import as_problem
-from pymc_rdim.model.target import Target
 from pymc_rdim.reductions.latent import reduction as latent
-from tests.support import assert_evidence, assert_mean, drive, run, values
+from pymc_rdim.search.start import Start
+from tests.support import assert_evidence, assert_mean, drive, posterior_of, run, values
 
 slow = pytest.mark.pymc6_only
 
@@ -237,11 +235,12 @@ def test_a_poor_envelope_withholds_only_the_evidence():
     assert np.isnan(evidence.estimate)
 
 
-@pytest.mark.parametrize(("seconds", "is_fitted"), [(Effort().hessian_seconds, True), (0.0, False)])
-def test_a_marginal_that_costs_too_much_is_left_to_local_moves(seconds, is_fitted):
+@pytest.mark.parametrize(("effort", "is_fitted"), [(1.0, True), (0.0, False)])
+def test_a_marginal_that_costs_too_much_is_left_to_local_moves(effort, is_fitted):
     model, rng = latent_cases.temporal(40, centred=True)[0], np.random.default_rng(0)
-    problem = as_problem(Target(model, model.value_vars))
-    problem = replace(problem, effort=Effort(hessian_seconds=seconds))
-    proposal = latent.latent_gaussian(problem, rng)[0]
+    posterior = posterior_of(model)
     with np.errstate(all="ignore"):
-        assert (proposal.fit() is not None) == is_fitted
+        option = latent.latent_fields(posterior, replace(Start.of(posterior), effort=effort), rng)[
+            0
+        ]
+        assert (option.prepare() is not None) == is_fitted

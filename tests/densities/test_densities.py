@@ -3,26 +3,26 @@
 import numpy as np
 import pymc as pm
 import pytest
-from pymc_rdim.reductions.symmetry.chart import Chart, Charted, Labels
 
 from pymc_rdim import Envelope, fit_envelope
 from pymc_rdim.densities.mixture import Mixture
 from pymc_rdim.densities.retired import Linear
 from pymc_rdim.densities.screened.density import Screened, Surrogate
 from pymc_rdim.densities.screened.fit import normalised
-from pymc_rdim.densities.student.density import Independent, StudentT
+from pymc_rdim.densities.student.density import StudentT
 from pymc_rdim.densities.student.fit import fit_student
 from pymc_rdim.densities.triangular.fit import fit_oblique, fit_triangular
-from pymc_rdim.model.posterior import as_problem
-from pymc_rdim.model.target import Target
-from tests.support import SIGMAS, drive, scale_model, values
+from pymc_rdim.exact.target.rough_prior import Independent
+from pymc_rdim.reductions.symmetry.density import Symmetrised, Symmetry
+from pymc_rdim.search.peaks.symmetries import Labels
+from tests.support import SIGMAS, drive, posterior_of, scale_model, values
 
 
-def problem_of(discrete):
+def three_coordinates(discrete):
     with pm.Model() as model:
         pm.Binomial("k", 3, 0.5, shape=2) if discrete else pm.Normal("k", shape=2)
         pm.Normal("x")
-    return as_problem(Target(model, model.value_vars))
+    return posterior_of(model)
 
 
 def funnel(rng, count=3000):
@@ -36,12 +36,14 @@ def student(rng):
 
 
 def triangular(rng):
-    return fit_triangular(problem_of(False), funnel(rng), np.ones(3000))
+    return fit_triangular(three_coordinates(False), funnel(rng), np.ones(3000))
 
 
 def oblique(rng):
     density = fit_oblique(
-        problem_of(False), funnel(rng) @ np.linalg.qr(rng.normal(size=(3, 3)))[0], np.ones(3000)
+        three_coordinates(False),
+        funnel(rng) @ np.linalg.qr(rng.normal(size=(3, 3)))[0],
+        np.ones(3000),
     )
     assert density.blend is not None
     return density
@@ -50,7 +52,7 @@ def oblique(rng):
 def tabulated(rng):
     k = rng.binomial(3, rng.random((3000, 1)), (3000, 2))
     x = np.column_stack([k + rng.uniform(-0.5, 0.5, k.shape), rng.normal(k[:, 0], 1 + k[:, 1])])
-    return fit_triangular(problem_of(True), x, np.ones(3000))
+    return fit_triangular(three_coordinates(True), x, np.ones(3000))
 
 
 def screened(rng):
@@ -64,13 +66,13 @@ def screened(rng):
 def relabelled(rng):
     labels, none = Labels(np.arange(3)[:, None], np.empty((0, 3))), np.empty(0, int)
     base = StudentT(np.array([-1.0, 0.5, 3.0]), np.diag([0.4, 0.8, 0.5]), 6)
-    return Charted(base, Chart(labels, np.array([0.3, 0.6]), none, np.eye(0), np.empty(0)))
+    return Symmetrised(base, Symmetry(labels, np.array([0.3, 0.6]), none, np.eye(0), np.empty(0)))
 
 
 def turned(rng):
     shear = np.array([[1.0, 0], [-1, 1]])
     base = StudentT(rng.normal(size=3), np.diag([0.4, 0.8, 0.5]), 6)
-    return Charted(base, Chart(None, np.empty(0), np.array([0, 2]), shear, rng.random(2)))
+    return Symmetrised(base, Symmetry(None, np.empty(0), np.array([0, 2]), shear, rng.random(2)))
 
 
 FAMILIES = {
