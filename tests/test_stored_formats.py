@@ -131,6 +131,9 @@ def stored_model(kind):
         if kind == "latent":
             walk = (pm.HalfNormal("scale", 0.3) * pm.Normal("steps", shape=30)).cumsum()
             pm.Poisson("y", pm.math.exp(mean + walk), observed=counts)
+        elif kind == "cycled":
+            walk = (pm.HalfNormal("scale", 2) * pm.Normal("steps", shape=30)).cumsum()
+            pm.Poisson("y", pm.math.exp(mean + walk), observed=counts * (counts > 5))
         elif kind == "labels":
             centres = pm.Normal("centres", mean, 5, shape=3)
             pm.NormalMixture("y", np.ones(3) / 3, centres, 0.5, observed=4 * (counts % 3) + 0.0)
@@ -162,6 +165,7 @@ def test_a_checkpoint_of_a_latent_field_keeps_its_fit_and_draws(tmp_path):
     ("kind", "mean"),
     [
         ("latent", 0.661),
+        ("cycled", -0.354),
         ("states", 2.315),
         ("labels", 0.426),
         ("population", 0.19),
@@ -181,6 +185,14 @@ def test_envelope_version_2_opens_whole_and_samples(kind, mean, tmp_path, monkey
     idata = drive(stored_model(kind), 300, envelope=envelope)
     assert values(idata, "rdim_log_c")[0, 0] == envelope.log_c
     assert_mean(values(idata, "mean"), mean)
+
+
+def test_the_local_steps_of_a_version_2_path_become_a_move():
+    envelope = Envelope.load(STORED / "envelope_v2_cycled.npz")
+    move = envelope.move
+    assert (envelope.path.steps, envelope.path.step_size) == (21, 1.0)
+    assert (move.steps, move.step_size, move.cycles) == (4, 1.0, 1)
+    np.testing.assert_allclose(move.stride, [[0.54786399]])
 
 
 def test_groups_of_version_2_have_the_density_that_they_had():

@@ -59,9 +59,9 @@ def test_the_posterior_and_evidence_are_exact_and_the_state_keeps_its_estimate(f
 def test_the_chain_leaves_the_posterior_invariant(fitted, is_broken):
     posterior, rng = fitted.posterior, np.random.default_rng(1)
     # A state's estimate is size-biased: of many points that are alike, a luckier one is likelier.
-    x = rng.normal(0.8, 0.2**0.5, (600, 1, 1)) + 1e-9 * rng.random((600, 16, 1))
-    logp = posterior.log_density(x.reshape(-1, 1)).reshape(600, 16)
-    starts = x[np.arange(600), (logp + rng.gumbel(size=logp.shape)).argmax(axis=1)]
+    x = rng.normal(0.8, 0.2**0.5, (2000, 1, 1)) + 1e-9 * rng.random((2000, 16, 1))
+    logp = posterior.log_density(x.reshape(-1, 1)).reshape(2000, 16)
+    starts = x[np.arange(2000), (logp + rng.gumbel(size=logp.shape)).argmax(axis=1)]
     # Under a low c, the outer test does all the work.
     envelope = with_constant(fitted.envelope, LOG_EVIDENCE - 4)
     chain, ends = envelope.chain(posterior, rng, 256), []

@@ -35,19 +35,22 @@ def counts():
 
 
 MODELS = {
-    "GroupEffects": groups,
-    "LatentGaussian": gaussian,
-    "Regional": nearly_gaussian,
-    "States": counts,
+    groups: "GroupEffects",
+    gaussian: "Regional",
+    nearly_gaussian: "Regional",
+    counts: "States",
 }
 
 
 @pytest.fixture(scope="module", params=MODELS)
 def fitted(request):
     with pm.Model() as model:
-        MODELS[request.param]()
+        request.param()
         envelope = fit_envelope()
-    assert request.param in repr(envelope)
+    assert MODELS[request.param] in repr(envelope)
+    if MODELS[request.param] == "Regional":
+        split = envelope.density.conditional.parts[0].model
+        assert split.is_gaussian == (request.param is gaussian)
     return model, envelope
 
 

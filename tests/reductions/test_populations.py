@@ -1,6 +1,7 @@
 """One call to the user's code for each subject."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pymc as pm
@@ -11,6 +12,7 @@ from scipy import special, stats
 from pymc_rdim import Envelope, black_box, log_marginal_likelihood
 from pymc_rdim.exact.proposals import Path
 from pymc_rdim.model.target import Target
+from pymc_rdim.reductions import emulated_calls, latent_fields
 from pymc_rdim.reductions.emulator.density import Emulated, Emulator
 from pymc_rdim.runs.fitted import fit_target
 from tests.support import SIGMAS, assert_mean, drive, error_in_sigmas, values
@@ -61,8 +63,12 @@ def known():
 
 @pytest.fixture(scope="module")
 def fitted():
+    """Return a fit whose trials can take a path, as independent groups' cannot."""
     model = population()
-    return fit_target(Target(model, model.value_vars), np.random.default_rng(0), progressbar=False)
+    with mock.patch("pymc_rdim.fit.fit.REDUCTIONS", (emulated_calls, latent_fields)):
+        return fit_target(
+            Target(model, model.value_vars), np.random.default_rng(0), progressbar=False
+        )
 
 
 @pytest.mark.parametrize("spelling", ["looped", "likelihood"])
