@@ -10,6 +10,7 @@ from scipy import stats
 from pymc_rdim import fit_envelope, log_marginal_likelihood
 from pymc_rdim.densities.conditioned import Conditioned, FixedGaussian
 from pymc_rdim.densities.student.density import StudentT
+from pymc_rdim.exact import paths
 from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.kernels import hamiltonian, rejection
 from pymc_rdim.exact.moves import LocalMove, Walkers
@@ -115,3 +116,52 @@ def test_a_cycled_chain_gives_the_evidence_from_an_envelope_with_light_tails(mod
     assert (values(idata, "rdim_path_length") == PATH.steps).all()
     assert_evidence(idata, 0.0)
     assert log_marginal_likelihood(idata).mcse > 0.003
+
+
+MISPROGRAMMED = {
+    "shifted": lambda both, x: both(x - 0.5),
+    "tempered": lambda both, x: tuple(1.6 * part for part in both(x)),
+    "walled": lambda both, x: (np.where(x[:, 1] > 1, -np.inf, both(x)[0]), both(x)[1]),
+}
+
+
+@pytest.fixture(params=MISPROGRAMMED)
+def misprogrammed(request, posterior):
+    """Return π with a gradient whose program computes another density."""
+    fault = MISPROGRAMMED[request.param]
+    with np.errstate(all="ignore"):
+        yield replace(posterior, differentiate=lambda x: fault(posterior.differentiate, x))
+
+
+@pytest.mark.parametrize("is_checked", [True, False], ids=["π at the end", "the path's own"])
+def test_paths_are_unbiased_whatever_the_gradients_program_computes(misprogrammed, is_checked):
+    wide = replace(DENSITY, conditional=FixedGaussian(replace(FRAME, scale=np.full(2, 2.5))))
+    x, log_h = wide.proposal(misprogrammed, PATH).draw(np.random.default_rng(0), 2 * COUNT)
+    logp = misprogrammed.log_density(x) if is_checked else misprogrammed.value_and_gradient(x)[0]
+    weights = np.exp(np.fmax(logp - log_h, -np.inf))
+    moments = np.column_stack([weights - 1, weights * (x[:, 1] - np.euler_gamma)])
+    assert (np.abs(moments.mean(axis=0)) < SIGMAS * stats.sem(moments)).all() == is_checked
+
+
+def test_a_cycled_chain_is_invariant_whatever_that_program_computes(misprogrammed, envelope):
+    rng, move = np.random.default_rng(0), FieldMove(2, PATH.step_size, np.eye(1)).bound(DENSITY)
+    chain, walkers = envelope.chain(misprogrammed, rng, 256), Walkers.at(misprogrammed, exact(rng))
+    for _ in range(2):
+        walkers, _ = chain.cycle(move, walkers)
+    assert p_value(walkers.x, rng) > ALPHA
+
+
+@pytest.mark.parametrize("is_checked", [True, False], ids=["tested on π", "always taken"])
+def test_a_fields_move_is_invariant_whatever_that_program_computes(
+    misprogrammed, is_checked, monkeypatch
+):
+    if not is_checked:
+        right = paths.metropolis
+        monkeypatch.setattr(
+            paths, "metropolis", lambda p, w, x, _, rng: right(p, w, x, np.inf, rng)
+        )
+    rng, move = np.random.default_rng(0), FieldMove(3, PATH.step_size, None).bound(DENSITY)
+    start = Walkers.at(misprogrammed, exact(rng))
+    ends = move.run(misprogrammed, start, 3, rng).x
+    assert (ends != start.x).any(axis=1).mean() > 0.5
+    assert (p_value(ends, rng) > ALPHA) == is_checked

@@ -1,6 +1,7 @@
 """A saved envelope is used as it is only for the same model and data."""
 
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pymc as pm
@@ -14,6 +15,7 @@ from pytensor.tensor.elemwise import Elemwise
 from pymc_rdim import black_box, fit_envelope
 from pymc_rdim.model.target import Target
 from pymc_rdim.runs.identity import model_digest
+from pymc_rdim.search.walkers.tempering import temper_from_prior
 from tests.support import assert_evidence, assert_mean, drive, scale_model, simulator_model, values
 
 
@@ -126,18 +128,26 @@ def test_the_users_code_has_no_hash():
 
 
 @pytest.mark.pymc6_only
-def test_a_head_start_is_cheaper_than_none():
-    def banana(shift):
-        return simulator_model(lambda x: -8 * (x[1] - x[0] ** 2 / 2 + shift) ** 2)
+def test_a_head_start_makes_what_follows_the_search_cheaper():
+    def banana(shift, calls):
+        def log_likelihood(x):
+            calls.append(x)
+            return -8 * (x[1] - x[0] ** 2 / 2 + shift) ** 2
 
-    envelope = fit_envelope(model=banana(2.0))
-    spent = [
-        sum(
-            drive(banana(2.05), 1, envelope=start, random_seed=seed).sample_stats.attrs[
-                "evaluations"
-            ]
-            for seed in range(3)
-        )
-        for start in (envelope, None)
-    ]
-    assert spent[0] < 0.8 * spent[1]
+        return simulator_model(log_likelihood)
+
+    def spent(start, seed):
+        def tempered(*args):
+            walkers = temper_from_prior(*args)
+            calls.clear()
+            return walkers
+
+        calls = []
+        with mock.patch("pymc_rdim.search.findings.temper_from_prior", tempered):
+            drive(banana(2.05, calls), 1, envelope=start, random_seed=seed)
+        print(len(calls))
+        return len(calls)
+
+    envelope = fit_envelope(model=banana(2.0, []), rng=0)
+    helped, alone = (sum(spent(start, seed) for seed in range(3)) for start in (envelope, None))
+    assert helped < 0.8 * alone

@@ -32,6 +32,7 @@ from pymc_rdim.reductions.latent.density import LatentGaussian, Regional
 from pymc_rdim.reductions.latent.pattern import Curvature
 from pymc_rdim.reductions.latent.variational import Variational, diagonalised, with_span
 from pymc_rdim.reductions.reduction import Lift, Option, Reduction
+from pymc_rdim.reductions.terms import possible
 from pymc_rdim.search.first_round import first_round
 from pymc_rdim.search.probes import finite_start
 from pymc_rdim.search.start import Findings, Start
@@ -128,6 +129,9 @@ class LatentField(Reduction):
         """Draw θ given φ, unless Q has other entries there."""
         first: LatentGaussian = self.regional.parts[0]
         phis = marginal.across_the_fit(self.posterior, inner, rng)
+        if inner is not None:
+            # Q may be anything where φ cannot go, as past an integer's bounds.
+            phis = possible(inner.posterior, phis)
         if not all(self.curvature.holds(first.layout, phi, rng, first.scale) for phi in phis):
             return None
         density = self.fit.density(self.regional, inner.density if inner else None)
