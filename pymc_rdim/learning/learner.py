@@ -28,6 +28,7 @@ _log = logging.getLogger(__name__)
 # The rounds take about this long for their own arithmetic, which grows with the coordinates.
 SECONDS, ROUNDS = 15.0, (3, 14)
 SECONDS_PER_COORDINATE, SECONDS_PER_PAIR = 0.02, 0.001
+DEAR_SECONDS = 2e-3  # Past this for a point, the thorough treatment of a hard posterior takes minutes.
 PROGRESS = 0.85  # A round counts as a gain if it cuts a cost to this share.
 NEARLY_GAUSSIAN = 2.0  # Trials per ESS, past which a posterior counts as hard.
 EVEN_TRIALS_PER_ESS = 1.6  # Under this, noisy trials have too little to teach.
@@ -180,9 +181,9 @@ class Learner:
         return pool.training(points, EMPHASIS * excess.clip(0, MOST_EMPHASISED))
 
     def _looks_hard(self, forecasts: list[Forecast]) -> bool:
-        # The first forecast is Laplace's own. A costly model's second rests on few trials, and so
+        # The first forecast is Laplace's own. A dear model's second rests on few trials, and so
         # does its first patch.
-        excused = 1 if self.posterior.is_costly else 0
+        excused = 1 if self.posterior.cost > DEAR_SECONDS else 0
         is_uneven = any(f.trials_per_ess > NEARLY_GAUSSIAN for f in forecasts[1 + excused :])
         return not self.findings.is_gaussian or is_uneven or len(self.mixture.patches) > excused
 

@@ -107,10 +107,8 @@ def _confirm(learner: Learner, rng: Rng) -> tuple[Audit, bool]:
     # high for the audit's own c counts too, for as much as the higher c would still make it stay.
     suspected = found.visits.unreached_mass(level) * min(1, np.exp(level - forecast.log_c))
     doubt = max(forecast.unreached_mass, suspected)
-    if posterior.is_costly:
-        return found, doubt < COSTLY_MASS
     is_steady = forecast.trials_per_ess < STEADY * before.trials_per_ess
-    return found, doubt < TOLERATED_MASS and is_steady
+    return found, is_steady and doubt < (COSTLY_MASS if posterior.is_costly else TOLERATED_MASS)
 
 
 def steady_forecast(
