@@ -5,15 +5,29 @@ import numpy as np
 from pymc_rdim.budgets import SCANNED_SIZE
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.search.peaks.climb import ROUGHNESS_MARGIN
 from pymc_rdim.search.peaks.survey import Survey
 from pymc_rdim.search.peaks.symmetries import can_be_mapped, find_labels, find_phases, has_copies
 
-# A coordinate is rugged if lines of these many points show these many bumps, each in turn.
-LINES = (32, 2), (192, 14)
+# A coordinate is rugged if lines of these many points show these many bumps, each in turn: the
+# coarse line clears most coordinates cheaply.
+COARSE_POINTS = 32
+LINES = (COARSE_POINTS, 2), (192, 14)
+JITTER = 0.2, 0.8  # A point's place in its cell. An even grid could keep step with a period.
+HALF_LENGTH = 1.5  # Of a line, in prior scales, unless the prior is a box.
+LEAST_BEND = 0.1  # Nats. A smaller second difference is no bump, nor is one within the roughness.
+TESTED_PEAKS = 4  # Labels are used only if they repeat each of the heaviest few.
 
 
 def examine_landscape(survey: Survey, lines: int, rng: Rng) -> None:
     """Note the rugged coordinates, and any labels that repeat the peaks."""
+    survey.rugged = _find_rugged(survey, lines, rng)
+    if can_be_mapped(survey.posterior.space) and (survey.rugged.any() or len(survey.peaks) > 1):
+        _note_labels(survey, rng)
+
+
+def _find_rugged(survey: Survey, lines: int, rng: Rng) -> Array:
+    """Test so many coordinates; return a mask of those along which the density has many bumps."""
     posterior, top = survey.posterior, survey.peaks[0].laplace
     # A rugged coordinate's peaks are narrow, so the narrowest coordinates are tested.
     widths = 1 / np.linalg.norm(np.linalg.pinv(top.factor), axis=0) / posterior.rough_prior.scale
@@ -21,17 +35,18 @@ def examine_landscape(survey: Survey, lines: int, rng: Rng) -> None:
     highest = max(survey.peaks, key=lambda peak: peak.logp).laplace.mean
     for points, least in LINES:
         if rugged.any():
-            rugged[rugged] = (
-                _bumps(posterior, highest, np.flatnonzero(rugged), points, rng) >= least
-            )
-    survey.rugged = rugged
-    may_repeat = can_be_mapped(posterior.space) and (rugged.any() or len(survey.peaks) > 1)
-    labels = find_labels(posterior, top, rugged, rng) if may_repeat else None
+            bumps = _bumps(posterior, highest, np.flatnonzero(rugged), points, rng)
+            rugged[rugged] = bumps >= least
+    return rugged
+
+
+def _note_labels(survey: Survey, rng: Rng) -> None:
+    labels = find_labels(survey.posterior, survey.peaks[0].laplace, survey.rugged, rng)
     if labels is None:
         return
-    if rugged[labels.keys].any():
-        rugged[labels.keys] = True
-    elif not all(has_copies(labels, peak.laplace) for peak in survey.heavy[:4]):
+    if survey.rugged[labels.keys].any():
+        survey.rugged[labels.keys] = True
+    elif not all(has_copies(labels, peak.laplace) for peak in survey.heavy[:TESTED_PEAKS]):
         return
     survey.label(labels)
 
@@ -39,16 +54,18 @@ def examine_landscape(survey: Survey, lines: int, rng: Rng) -> None:
 def _bumps(posterior: Posterior, x: Array, columns: Array, points: int, rng: Rng) -> Array:
     """Count the bumps on the line through x along each of these coordinates, over its prior."""
     rough_prior, count = posterior.rough_prior, len(columns)
-    places = 2 * (np.arange(points) + rng.uniform(0.2, 0.8, (count, points))) / points - 1
-    reach = (rough_prior.scale * np.where(rough_prior.boxed, 1, 1.5))[columns, None]
+    places = 2 * (np.arange(points) + rng.uniform(*JITTER, (count, points))) / points - 1
+    half_length = (rough_prior.scale * np.where(rough_prior.boxed, 1, HALF_LENGTH))[columns, None]
     lines = np.tile(x, (count, points, 1))
-    lines[range(count), :, columns] = rough_prior.centre[columns, None] + reach * places
+    lines[range(count), :, columns] = rough_prior.centre[columns, None] + half_length * places
     logp = posterior.log_density(lines.reshape(-1, len(x))).reshape(count, points)
     # A slope, such as the prior's, would hide low maxima; it does not change the curvature.
     with np.errstate(invalid="ignore"):
         bends = np.diff(np.diff(logp) / np.diff(places)) * 2 / points
-    signs = np.sign(bends) * (np.abs(bends) > 0.1 + 30 * posterior.roughness)
-    return np.array([np.sum(np.diff(row[np.abs(row) == 1]) > 0) for row in signs])
+    is_clear = np.abs(bends) > LEAST_BEND + ROUGHNESS_MARGIN * posterior.roughness
+    signs = [np.sign(row[clear]) for row, clear in zip(bends, is_clear, strict=True)]
+    # A bump ends where the line turns from concave to convex.
+    return np.array([np.count_nonzero(np.diff(row) > 0) for row in signs])
 
 
 def find_meeting_ends(survey: Survey, rng: Rng) -> None:

@@ -1,4 +1,8 @@
-"""The peaks that the searchers have found, each with Laplace's approximation."""
+"""The peaks that the searchers have found, each with Laplace's approximation.
+
+A summit x with frame F, where F Fᵀ = (−∇² log π)⁻¹, has a mass of about π(x) |F| (2π)^(d/2)
+(Tierney and Kadane, 1986). At r standard deviations from it, log π should have dropped by r² / 2.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -11,13 +15,19 @@ from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.numerics import Array, log_sum_exp
 from pymc_rdim.search.peaks.climb import Climbers, climb
-from pymc_rdim.search.peaks.symmetries import (
-    Labels,
-)
+from pymc_rdim.search.peaks.symmetries import Labels
 from pymc_rdim.search.start import SearchReport, Start
 
 NEGLIGIBLE = 12.0  # A mode this many nats of mass below the best is dropped.
-MAX_MODES = 64
+MAX_MODES = 64  # Each is a component that every trial must evaluate.
+LAPLACE_DF = 10  # At least: tails a little heavier than the normal's.
+FIRST_WIDTH = 0.1  # Of the prior's scale: the guess at a posterior's, before any is measured.
+# Within a known mode, log π has dropped by at least half of what it predicts, less this many nats.
+SLACK = 0.5
+SMALL_DROP = 5  # Nats added to a predicted drop, or any error near a summit would be a surprise.
+# A peak is compact if, two standard deviations along each of its longest axes, log π has dropped by
+# under twice the quadratic's two nats on one side at least. On a curved ridge it drops on both.
+COMPACT_AXES, COMPACT_DROP = 4, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +127,8 @@ class Survey:
 
     def _is_repeated(self, x: Array, logp: float) -> bool:
         """Say whether a summit is a known one, and not a narrower peak that stands on it."""
-        return any(self.squared_radius(p, x[None])[0] < 1 and logp < p.logp + 1 for p in self.peaks)
+        as_high = (peak for peak in self.peaks if logp < peak.logp + 1)
+        return any(self.squared_radius(peak, x[None])[0] < 1 for peak in as_high)
 
     def label(self, labels: Labels) -> None:
         """From now on, count the copies of a peak as one."""
@@ -129,11 +140,12 @@ class Survey:
     def is_known(self, x: Array, logp: Array) -> Array:
         """Say which points lie within a known mode, no higher than it predicts."""
         size, known = self.posterior.size, np.zeros(len(x), bool)
+        bulk = size + 2 * np.sqrt(2 * size)  # Two standard deviations above the mean of χ².
         for peak in self.peaks:
             if peak.regular:
-                radius = self.squared_radius(peak, x)
-                inside = radius < size + 2 * np.sqrt(2 * size)
-                known |= inside & (logp < peak.logp - radius / 4 + 0.5)
+                squared_radius = self.squared_radius(peak, x)
+                drop = squared_radius / 2
+                known |= (squared_radius < bulk) & (logp < peak.logp - drop / 2 + SLACK)
         return known
 
     def surprise(self, x: Array, logp: Array) -> Array:
@@ -141,44 +153,42 @@ class Survey:
         parts = [peak.logp - self.squared_radius(peak, x) / 2 for peak in self.peaks[:MAX_MODES]]
         predicted = log_sum_exp(np.array(parts), axis=0)
         drop = max(peak.logp for peak in self.peaks) - predicted
-        return np.nan_to_num((logp - predicted) / (np.abs(drop) + 5), nan=-1.0)
+        return np.nan_to_num((logp - predicted) / (np.abs(drop) + SMALL_DROP), nan=-1.0)
 
     def add(self, climbers: Climbers, finished: Array) -> list[Peak]:
         """Record where climbs ended; return the peaks that are new."""
-        new = []
-        for i in np.lexsort((-climbers.logp, ~climbers.regular)):
-            x, logp = climbers.x[i : i + 1], climbers.logp[i : i + 1]
-            if not finished[i] or climbers.merged[i] or not np.isfinite(climbers.frame[i]).all():
+        new, df = [], max(LAPLACE_DF, 2 * self.posterior.size)
+        is_usable = finished & ~climbers.merged & np.isfinite(climbers.frame).all(axis=(1, 2))
+        # Of several that ended together, the regular and then the highest is kept.
+        order = np.lexsort((-climbers.logp, ~climbers.regular))
+        for i in order[is_usable[order]]:
+            x, logp, is_regular = climbers.x[i], climbers.logp[i], bool(climbers.regular[i])
+            laplace = StudentT.from_frame(x, climbers.frame[i], df)
+            is_on_slope = not is_regular and self.is_known(x[None], logp[None])[0]
+            if is_on_slope or self._is_repeated(x, logp) or not np.isfinite(laplace.log_volume):
                 continue
-            laplace = StudentT.from_frame(x[0], climbers.frame[i], max(10, 2 * self.posterior.size))
-            repeated = self._is_repeated(x[0], logp[0])
-            merged = not climbers.regular[i] and self.is_known(x, logp)[0]
-            if np.isfinite(laplace.log_volume) and not repeated and not merged:
-                compact = climbers.regular[i] and self._is_compact(laplace, logp[0])
-                peak = Peak(float(logp[0]), laplace, bool(climbers.regular[i]), bool(compact))
-                new.append(self.relabelled(peak))
-                self.peaks.append(new[-1])
+            is_compact = is_regular and self._is_compact(laplace, logp)
+            new.append(self.relabelled(Peak(float(logp), laplace, is_regular, is_compact)))
+            self.peaks.append(new[-1])
         self.peaks.sort(key=lambda peak: -peak.log_mass)
         return new
 
     def _is_compact(self, laplace: StudentT, logp: float) -> bool:
         axes, lengths, _ = np.linalg.svd(laplace.factor)
-        offsets = 2 * (axes * lengths).T[:4]
-        drops = logp - self.posterior.log_density(
-            laplace.mean + np.concatenate([offsets, -offsets])
-        )
-        return bool((drops.reshape(2, -1).min(axis=0) < 4).all())
+        offsets = 2 * (axes * lengths).T[:COMPACT_AXES]
+        either_side = laplace.mean + np.concatenate([offsets, -offsets])
+        drops = logp - self.posterior.log_density(either_side).reshape(2, -1)
+        return bool((drops.min(axis=0) < COMPACT_DROP).all())
 
     def follow(self, x: Array, logp: Array) -> list[Peak]:
         """Climb from more points; return the new peaks."""
-        frame = (
-            self.peaks[0].laplace.factor if self.peaks[0].regular else first_frame(self.posterior)
-        )
-        floor = self.peaks[0].log_mass - 2 * NEGLIGIBLE if self.peaks[0].regular else -np.inf
+        top = self.peaks[0]
+        frame = top.laplace.factor if top.regular else first_frame(self.posterior)
+        floor = top.log_mass - 2 * NEGLIGIBLE if top.regular else -np.inf
         climbers = climb(self.posterior, self.ordered(x), logp, frame, self.is_known, floor)
         return self.add(climbers, np.ones(len(x), bool))
 
 
 def first_frame(posterior: Posterior) -> Array:
     """Return the frame that a climb starts with, where nothing is known."""
-    return np.diag(0.1 * posterior.rough_prior.scale)
+    return np.diag(FIRST_WIDTH * posterior.rough_prior.scale)

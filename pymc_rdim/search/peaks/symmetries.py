@@ -1,7 +1,8 @@
 """Exchangeable labels, and intervals whose ends meet, found by testing the density.
 
-The envelope that uses them is a normalised density whatever they are, so a wrong finding here
-cannot make a draw inexact.
+Labels are exchangeable if π(σx) = π(x) for every permutation σ of them, as in a mixture (Stephens,
+2000). The envelope that uses them is a normalised density whatever they are, so a wrong
+finding here cannot make a draw inexact.
 """
 
 from collections.abc import Iterator
@@ -16,8 +17,12 @@ from pymc_rdim.exact.target.space import Space
 from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.storage import stored
 
-MAX_GUESSES = 32  # For each number of labels.
+MAX_GUESSES = 32  # For each number of labels: the ways to choose variables grow exponentially.
 END = 18.0  # A logit that is as good as the end of its interval.
+# Relative and absolute tolerances in log π. Labels only reorder a sum; the ends are not quite met.
+SAME_LABELS, SAME_ENDS = (1e-9, 1e-5), (1e-6, 1e-3)
+LEAST_GAP = 0.1  # Standard deviations added to a gap between keys, so that one tie is no veto.
+APART = 4  # Standard deviations from a mode at which its copy is another mode.
 
 
 def can_be_mapped(space: Space) -> bool:
@@ -65,40 +70,48 @@ def find_labels(posterior: Posterior, mode: StudentT, rugged: Array, rng: Rng) -
         count = len(labels.keys)
         # A swap and a cycle generate every permutation.
         orders = np.array([np.r_[1, 0, 2:count], np.roll(np.arange(count), 1)])
-        if np.allclose(posterior.log_density(labels.permuted(x, orders)), logp, 1e-9, 1e-5):
+        if np.allclose(posterior.log_density(labels.permuted(x, orders)), logp, *SAME_LABELS):
             return _keyed(labels, mode, rugged)
     return None
 
 
-def _guesses(space: Space) -> Iterator[Labels]:
-    """Yield the ways to take one axis from some variables, all of one length; the most first."""
+def _axes(space: Space) -> tuple[list[list[Array]], Array]:
+    """Return each variable's coordinates with each axis put first, and the implied coordinates."""
     axes: list[list[Array]] = []
     implied: list[Array] = []
     for name, where in zip(space.names, space.coordinates, strict=True):
         axes.append([np.moveaxis(where, axis, 0) for axis in range(where.ndim) if where.size])
         if name.endswith("_simplex__") and where.size:
-            # PyMC holds all but the last of the centred logs.
+            # PyMC holds all but the last of the centred logs, which is minus their sum.
             rows = where.reshape(-1, where.shape[-1])
             axes[-1][-1] = np.vstack([rows.T, space.size + len(implied) + np.arange(len(rows))])
-            implied += [-1.0 * np.isin(np.arange(space.size), row) for row in rows]
+            implied += [np.where(np.isin(np.arange(space.size), row), -1.0, 0.0) for row in rows]
+    return axes, np.reshape(implied, (-1, space.size))
+
+
+def _guesses(space: Space) -> Iterator[Labels]:
+    """Yield the ways to take one axis from some variables, all of one length; the most first."""
+    axes, implied = _axes(space)
     for count in sorted({len(axis) for own in axes for axis in own} - {1}, reverse=True):
         options = [[axis.reshape(count, -1) for axis in own if len(axis) == count] for own in axes]
         choices = product(*([*own, np.empty((count, 0), int)] for own in options))
         for members in map(np.hstack, islice(choices, MAX_GUESSES)):
-            if (members < space.size).all(axis=0).any():
-                yield Labels(members, np.reshape(implied, (-1, space.size)))
+            can_be_key = (members < space.size).all(axis=0)
+            if can_be_key.any():
+                yield Labels(members, implied)
 
 
 def _keyed(labels: Labels, mode: StudentT, rugged: Array) -> Labels:
     """Rank the labels by a rugged coordinate, or else by the one that best tells them apart."""
 
     def merit(column: Array) -> tuple[bool, bool, float]:
+        """Return whether it is in the vector, whether it is rugged, and how wide its gaps are."""
         if column.max() >= len(mode.mean):
             return False, False, 0.0
         column = column[np.argsort(mode.mean[column])]
         widths = np.linalg.norm(np.diff(mode.factor[column], axis=0), axis=1)
         gaps = np.diff(mode.mean[column]) / widths
-        return True, bool(rugged[column].any()), float(np.log(gaps + 0.1).sum())
+        return True, bool(rugged[column].any()), float(np.log(gaps + LEAST_GAP).sum())
 
     columns = sorted(labels.members.T, key=merit, reverse=True)
     return replace(labels, members=np.column_stack(columns))
@@ -111,7 +124,7 @@ def has_copies(labels: Labels, mode: StudentT) -> bool:
     for order, first, second in zip(orders, ranked[:-1], ranked[1:], strict=True):
         order[[first, second]] = second, first
     swapped = labels.permuted(np.tile(mode.mean, (len(orders), 1)), orders)
-    return bool(np.mean(mode.squared_radius(swapped) > 16) >= 0.5)
+    return bool(np.mean(mode.squared_radius(swapped) > APART**2) >= 0.5)
 
 
 def find_phases(posterior: Posterior, x: Array) -> Array:
@@ -123,4 +136,4 @@ def find_phases(posterior: Posterior, x: Array) -> Array:
     ends = np.tile(x, (2, len(columns), 1))
     ends[:, np.arange(len(columns)), columns] = [[-END], [END]]
     low, high = posterior.log_density(ends.reshape(-1, space.size)).reshape(2, -1)
-    return columns[np.isfinite(low) & np.isclose(low, high, 1e-6, 1e-3)]
+    return columns[np.isfinite(low) & np.isclose(low, high, *SAME_ENDS)]

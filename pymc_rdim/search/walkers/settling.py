@@ -1,4 +1,9 @@
-"""Walkers that fill several peaks at once, each group learning its own peak's shape."""
+"""Walkers that fill several peaks at once, each group learning its own peak's shape.
+
+A walker proposes x + γ (a − b), for two others a and b of its group: differential evolution (ter
+Braak, 2006). A group starts at one point, so its first steps come from a frame instead. Stragglers
+are moved to their fellows, so the walkers follow π only roughly: they are a start, and never draws.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,7 +28,24 @@ from pymc_rdim.search.walkers.tuner import Tuner, frame_of
 
 WALKERS, SWEEPS = Allowance(0.01, 400, 1500), Allowance(0.3, 24, 60)
 TRAVELLERS, TRAVELLING_SWEEPS = Allowance(0.03, 150, 400), 30
-REDRAWS = 6  # For each walker.
+# A covariance has about size² entries, so the walkers grow as that does, while it is affordable.
+WALKERS_PER_ENTRY, COUNTED_SIZE = 6, 16
+BASE_GROUP, GROUP_PER_COORDINATE = 8, 4  # The lightest peak's group must still span its space.
+# Loose coordinates: draws for each walker, and walkers for each effective draw among those.
+REDRAWS, WALKERS_PER_EFFECTIVE = 6, 3
+HELD_SHARE = 0.25  # These walkers start at the summit, in case no redrawn point is any good.
+
+FRAME_SWEEPS, LEAST_FRAME_SHARE = 8, 0.15  # Steps from the frame fade, but a flat group needs some.
+# Most steps are near the usual 2 / √size. A few are far shorter, for a frame that is far too wide.
+STEP_DECADES, STEP_SKEW = 2.5, 4
+# A draw lies about size / 2 nats below the summit, so one size + LEDGE below is on a ledge with no
+# mass. The first sweeps allow several times that, and one time less every few sweeps.
+LEDGE, FIRST_LENIENCE, SWEEPS_PER_LENIENCE = 8, 4, 4
+BURN_IN = 3  # The first of these many parts of a journey is dropped.
+
+MET_SLOPE, MET_BASE = 1.5, 4  # Groups have met if one's squared radii in the other are like χ².
+# Of one Student-t for each mode, against one for the flexible fit to all walkers.
+MODES_WEIGHT = 0.3
 
 
 class Seeds(NamedTuple):
@@ -40,8 +62,8 @@ def seed_peaks(survey: Survey, rng: Rng) -> Seeds:
     masses = normalise(np.array([peak.log_mass for peak in survey.heavy]))
     peaks = survey.heavy[: np.count_nonzero(masses > TOLERATED_MASS)]
     shares = normalise(np.log(masses[: len(peaks)]) / 2)
-    total = max(WALKERS.at(posterior.cost), 6 * min(size, 16) ** 2)
-    counts = np.maximum(shares * total, 4 * size + 8).astype(int)
+    total = max(WALKERS.at(posterior.cost), WALKERS_PER_ENTRY * min(size, COUNTED_SIZE) ** 2)
+    counts = np.maximum(shares * total, BASE_GROUP + GROUP_PER_COORDINATE * size).astype(int)
     means = posterior.wrapped(np.array([peak.laplace.mean for peak in peaks]))
     starts = [
         spread(posterior, x, n, survey.loose, rng) for x, n in zip(means, counts, strict=True)
@@ -82,13 +104,13 @@ def _from_groups(
     masses: list[float] = []
     for x, share in zip(groups, shares, strict=True):
         radii = [np.median(shape.squared_radius(x)) for shape in shapes]
-        if min(radii, default=np.inf) < 1.5 * posterior.size + 4:
+        if min(radii, default=np.inf) < MET_SLOPE * posterior.size + MET_BASE:
             masses[int(np.argmin(radii))] += share
         else:
             shapes.append(fit_student(x, most_df=MOST_DF))
             masses.append(share)
     modes, x = Mixture.of(zip(masses, shapes, strict=True)), np.concatenate(groups)
-    core = Mixture.of([(1.0, fit_to_walkers(posterior, x, modes)), (0.3, modes)])
+    core = Mixture.of([(1.0, fit_to_walkers(posterior, x, modes)), (MODES_WEIGHT, modes)])
     mixture, pool = DefensiveMixture(core, modes), Pool(posterior, rng)
     pool.add(mixture.density, 2 * first_round(posterior, mixture))
     return Findings(posterior, mixture, pool, replace(report, modes=len(shapes)))
@@ -104,9 +126,9 @@ def spread(posterior: Posterior, x: Array, count: int, loose: Sequence[Array], r
         fresh = posterior.rough_prior.sample(rng, REDRAWS * count)
         new = np.vstack([x, np.where(mask, fresh, x)])
         log_weights = posterior.log_density(new) - posterior.rough_prior.log_density(new)
-        rows = resample(flattened(log_weights, count / 3)[0], count, rng)
+        rows = resample(flattened(log_weights, count / WALKERS_PER_EFFECTIVE)[0], count, rng)
         starts[:, mask] = new[rng.permutation(rows)][:, mask]
-    starts[: count // 4 + 1] = x
+    starts[: int(HELD_SHARE * count) + 1] = x
     return starts
 
 
@@ -119,20 +141,24 @@ def settle(
     distinct, rows = np.unique(np.concatenate(starts), axis=0, return_inverse=True)
     walkers = Walkers(distinct, posterior.log_density(distinct)).take(rows)
     roots = np.array(frames)[group]
-    for turn in range(sweeps):
-        x, everyone = walkers.x, np.arange(len(group))
-        partners = first[group] + rng.integers(counts[group], size=(2, len(x)))
-        # Differential evolution (ter Braak, 2006), once the group has spread.
-        steps = x[partners[0]] - x[partners[1]]
-        by_frame = ~steps.any(axis=1) | (rng.random(len(x)) < max(0.15, 1 - turn / 8))
-        steps[by_frame] = np.einsum("sij,sj->si", roots, rng.standard_normal(x.shape))[by_frame]
-        steps *= 10 ** (-2.5 * rng.random((len(x), 1)) ** 4) * 2 / size**0.5
-        walkers, _ = metropolis(posterior, walkers, posterior.wrapped(x + steps), 0.0, rng)
-        # A walker left far below its group is on a ledge with no mass.
-        depth = (size + 8) * max(1, 4 - turn / 4)
+    for sweep in range(sweeps):
+        partners = first[group] + rng.integers(counts[group], size=(2, len(group)))
+        frame_share = max(LEAST_FRAME_SHARE, 1 - sweep / FRAME_SWEEPS)
+        steps = _steps(walkers.x[partners[0]] - walkers.x[partners[1]], roots, frame_share, rng)
+        walkers, _ = metropolis(posterior, walkers, posterior.wrapped(walkers.x + steps), 0.0, rng)
+        depth = (size + LEDGE) * max(1, FIRST_LENIENCE - sweep / SWEEPS_PER_LENIENCE)
         is_low = walkers.logp < np.maximum.reduceat(walkers.logp, first)[group] - depth
-        walkers = walkers.take(np.where(is_low, partners[0], everyone))
+        walkers = walkers.take(np.where(is_low, partners[0], np.arange(len(group))))
     return [walkers.take(group == i) for i in range(len(starts))]
+
+
+def _steps(differences: Array, frames: Array, frame_share: float, rng: Rng) -> Array:
+    """Return a step for each walker: along its partners' difference, or else from its frame."""
+    count, size = differences.shape
+    by_frame = ~differences.any(axis=1) | (rng.random(count) < frame_share)
+    normal = np.einsum("sij,sj->si", frames, rng.standard_normal((count, size)))
+    shortening = 10 ** (-STEP_DECADES * rng.random((count, 1)) ** STEP_SKEW)
+    return np.where(by_frame[:, None], normal, differences) * (shortening * 2 / size**0.5)
 
 
 def travelled(posterior: Posterior, x: Array, rng: Rng) -> Array | None:
@@ -145,6 +171,6 @@ def travelled(posterior: Posterior, x: Array, rng: Rng) -> Array | None:
     for _ in range(TRAVELLING_SWEEPS):
         walkers, _ = tuner.sweep(posterior, walkers, rng)
         visited.append(walkers.x)
-        later = np.concatenate(visited[len(visited) // 3 :])
+        later = np.concatenate(visited[len(visited) // BURN_IN :])
         tuner.refit(later, frame_of(fit_student(later, steps=1)), duration=np.inf)
     return later
