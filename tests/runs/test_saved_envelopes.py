@@ -145,7 +145,6 @@ def test_a_head_start_makes_what_follows_the_search_cheaper():
         calls = []
         with mock.patch("pymc_rdim.search.findings.temper_from_prior", tempered):
             drive(banana(2.05, calls), 1, envelope=start, random_seed=seed)
-        print(len(calls))
         return len(calls)
 
     envelope = fit_envelope(model=banana(2.0, []), rng=0)

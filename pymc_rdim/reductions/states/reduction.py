@@ -128,8 +128,12 @@ def _read(posterior: Posterior, x: Array, members: Array, levels: Array) -> Stat
     if not 2 <= len(levels) <= MAX_TABLES:
         return None
     present = (np.rint(x[:, members])[:, :, None] == levels).all(axis=3).argmax(axis=2)
+    # A flat prior's term changes only past its bound, so states also go to both ends.
+    ends = (0, len(levels) - 1) if len(levels) > 2 else ()
+    chosen = np.vstack([(present + 1) % len(levels), *(np.full_like(present, end) for end in ends)])
+    x = np.tile(x, (1 + len(ends), 1))
     moved = x.copy()
-    moved[:, members] = levels[(present + 1) % len(levels)]
+    moved[:, members] = levels[chosen]
     first, second = (owners(posterior, x, moved, members[parity::2]) for parity in (0, 1))
     if first is None or second is None:
         return None
