@@ -86,7 +86,13 @@ def reals_and_counts(rng, b):
 
 
 @pytest.mark.parametrize(
-    "block", [correlated_normals, groups_under_a_scale, a_walk_with_drift, reals_and_counts]
+    "block",
+    [
+        correlated_normals,
+        groups_under_a_scale,
+        pytest.param(a_walk_with_drift, marks=pytest.mark.pymc6_only),
+        reals_and_counts,
+    ],
 )
 def test_a_tuned_block_of_many_coordinates_is_invariant(block):
     rng = np.random.default_rng(0)

@@ -39,7 +39,10 @@ def test_one_that_reads_the_model_is_pickled_without_it(kind):
     np.testing.assert_equal(trials(pickle.loads(pickled).bound(posterior)), before)
 
 
-@pytest.mark.parametrize(("kind", "family"), [("latent", "Regional"), ("population", "emulated")])
+@pytest.mark.parametrize(
+    ("kind", "family"),
+    [("latent", "Regional"), pytest.param("population", "emulated", marks=pytest.mark.pymc6_only)],
+)
 def test_spawned_workers_give_the_same_draws(kind, family):
     with stored_model(kind):
         step = RejectionIndependenceMH(rng=0)

@@ -48,7 +48,7 @@ def test_a_regression_on_three_hundred_columns_is_made_diagonal():
     assert_evidence(
         idata, special.logsumexp(log_joint + stats.halfnorm.logpdf(grid)) + np.log(width)
     )
-    assert step.envelope.density.conditional.layout.floats == 300
+    assert step.envelope.density.conditional.parts[0].layout.floats == 300
 
 
 @pytest.mark.parametrize("seed", [1, pytest.param(2, marks=slow)])

@@ -189,7 +189,7 @@ def groups_tied_past_a_threshold():
         labels_tied_to_their_neighbours,
         labels_tied_further_apart,
         kernel_of_unknown_width,
-        epanechnikov_kernel,
+        pytest.param(epanechnikov_kernel, marks=pytest.mark.pymc6_only),
         integer_lag,
         groups_tied_by_a_switch,
         groups_tied_past_a_threshold,
@@ -236,7 +236,7 @@ def evidence_through(reductions, model):
         (latent_fields, integer_lag),
         (summed_states, multinomial_with_unknown_total),
         (independent_groups, groups_tied_past_a_threshold),
-        (latent_fields, kernel_of_unknown_width),
+        pytest.param(latent_fields, kernel_of_unknown_width, marks=pytest.mark.pymc6_only),
     ],
 )
 def test_a_reduction_is_right_or_declines_unless_it_reads_only_the_start(

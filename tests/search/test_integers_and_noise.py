@@ -3,11 +3,20 @@
 import numpy as np
 import pymc as pm
 import pytest
+from scipy import special
 
 from pymc_rdim import black_box, diagnose
 from pymc_rdim.search import findings
 from pymc_rdim.search.start import SearchReport, Start, Status
-from tests.support import assert_evidence, assert_mean, drive, normal_model, posterior_of, values
+from tests.support import (
+    SIGMAS,
+    assert_evidence,
+    assert_mean,
+    drive,
+    normal_model,
+    posterior_of,
+    values,
+)
 
 INTEGERS = {
     "a coin": lambda: pm.Bernoulli("k", 0.3),
@@ -41,8 +50,18 @@ def test_far_modes_beside_unrelated_integers(integers):
 def test_the_search_itself_finds_both():
     posterior = posterior_of(far_modes(INTEGERS["a coin"]))
     with np.errstate(all="ignore"):
-        report = findings.search(posterior, Start.of(posterior), np.random.default_rng(0)).report
-    assert report == SearchReport(Status.COMPLETE, modes=2)
+        found = findings.search(posterior, Start.of(posterior), np.random.default_rng(0))
+    assert found.report == SearchReport(Status.COMPLETE, modes=2)
+    share = special.softmax(found.pool.log_weights) @ (found.pool.x[:, 1] > 0)
+    assert abs(share - 0.2) < SIGMAS * np.sqrt(0.16 / found.pool.size)
+
+
+def test_tempering_alone_loses_the_narrow_one(monkeypatch):
+    monkeypatch.setattr(findings, "_with_integers_held", lambda *_: ([], SearchReport()))
+    posterior = posterior_of(far_modes(INTEGERS["a coin"]))
+    with np.errstate(all="ignore"):
+        pool = findings.search(posterior, Start.of(posterior), np.random.default_rng(0)).pool
+    assert special.softmax(pool.log_weights) @ (pool.x[:, 1] > 0) < 0.01
 
 
 def test_a_noisy_run_says_that_it_was_not_searched():
