@@ -6,7 +6,7 @@ those that climb in W are split and share their mass, so that a rare region is s
 still weighed without bias.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -59,7 +59,7 @@ class AuditPlan:
     rounds: tuple[int, int] = (2, 2)
     sweeps: int = SWEEPS
     is_cycled: bool = False
-    recorded: Array | slice = slice(None)
+    recorded: Array | slice = field(default_factory=lambda: slice(None))
 
 
 @dataclass(frozen=True, eq=False)
