@@ -18,10 +18,16 @@ PAGES = [
     if "```python" in page.read_text()
 ]
 EXAMPLES = [path for path in sorted(ROOT.glob("examples/*.py")) if "__main__" in path.read_text()]
+SLOW = {"beside_nuts", "planets", "population", "stochastic_volatility", "simulators"}
+
+
+def cases(paths):
+    marks = dict.fromkeys(SLOW, pytest.mark.pymc6_only)
+    return [pytest.param(path, id=path.stem, marks=marks.get(path.stem, ())) for path in paths]
 
 
 @pytest.mark.filterwarnings("ignore:.*(missing values|in cast)")
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", cases(EXAMPLES))
 def test_an_example_reaches_its_known_answer(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [str(path)])
@@ -29,7 +35,7 @@ def test_an_example_reaches_its_known_answer(path, tmp_path, monkeypatch, capsys
     assert "±" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", cases(PAGES))
 def test_a_pages_code_runs_and_samples_soundly(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if "import bambi" in page.read_text():

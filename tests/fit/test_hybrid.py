@@ -63,7 +63,7 @@ def test_an_order_that_a_potential_imposes():
 
 @pytest.mark.parametrize(
     ("mu", "kappa", "initval"),
-    [(3.0, 10.0, None), (-3.1, 200.0, 0.0), (np.array([3.0, -2.8, 0.0]), 1.0, None)],
+    [(3.0, 10.0, None), (-3.1, np.float64(200), 0.0), (np.array([3.0, -2.8, 0.0]), 1.0, None)],
     ids=["near the cut", "narrow, and started opposite", "three wide ones"],
 )
 def test_an_angle_is_not_cut(mu, kappa, initval):
