@@ -142,15 +142,19 @@ def epanechnikov_kernel():
     return kernel_of_unknown_width(lambda m, r: m.where(r < 1, 1 - r**2, 0))
 
 
-def integer_lag():
+def integer_lag(longest=8, truth=7):
     return linear(
-        lambda: pm.DiscreteUniform("n", 1, 8),
-        TOPS,
-        np.full(8, -np.log(8)),
+        lambda: pm.DiscreteUniform("n", 1, longest),
+        np.arange(1, longest + 1),
+        np.full(longest, -np.log(longest)),
         lambda m, lag: np.eye(40) + 0.6 * m.isclose(1.0 * LAGS, 1.0 * lag),
-        truth=7,
+        truth=truth,
         noise=0.3,
     )
+
+
+def one_lag_of_twenty():
+    return integer_lag(20, 17)
 
 
 def groups_tied_by_a_switch():
@@ -191,6 +195,7 @@ def groups_tied_past_a_threshold():
         kernel_of_unknown_width,
         pytest.param(epanechnikov_kernel, marks=pytest.mark.pymc6_only),
         integer_lag,
+        one_lag_of_twenty,
         groups_tied_by_a_switch,
         groups_tied_past_a_threshold,
     ],

@@ -41,6 +41,7 @@ from pymc_rdim.stages import announce
 _log = logging.getLogger(__name__)
 
 NON_GAUSSIAN_DIFFICULTY = 3  # Paths cost about as much as this many more hyperparameters.
+INTEGER_PROBE_ROUNDS = 8  # Each value of an integer, such as a lag, may give Q entries of its own.
 SITE_PAIRS = Allowance(0.003, 24, 256)  # Antithetic draws of θ behind each quadratic.
 SPAN_REACH = 3  # Standard deviations of φ over which the matrices in Q(φ) are collected.
 DENSE_FLOATS = 30  # For each coordinate, past which a factor is worth diagonalising.
@@ -80,7 +81,9 @@ def _prepare(posterior: Posterior, start: Start, split: Split, rng: Rng) -> Redu
     if not (split.is_gaussian or posterior.has_gradient):
         return None
     x, hyperparameters = finite_start(posterior, start.points, rng), split.hyperparameters
-    phis = np.vstack([x, marginal.across_the_prior(posterior, x, hyperparameters, rng)])
+    rounds = INTEGER_PROBE_ROUNDS if posterior.has_integers else 1
+    probes = (marginal.across_the_prior(posterior, x, hyperparameters, rng) for _ in range(rounds))
+    phis = np.vstack([x, *probes])
     curvature = Curvature.at(posterior, split, x, rng)
     if curvature is None or (layout := curvature.layout(phis[:, hyperparameters], rng)) is None:
         return None
