@@ -76,16 +76,21 @@ def latent_fields(posterior: Posterior, start: Start, rng: Rng) -> list[Option]:
     ]
 
 
+def _probes(posterior: Posterior, x: Array, hyperparameters: Array, rng: Rng) -> Array:
+    """Return the rows of φ at which Q's pattern is read: that of x, then others from the prior."""
+    rounds = INTEGER_PROBE_ROUNDS if posterior.has_integers else 1
+    points = (marginal.across_the_prior(posterior, x, hyperparameters, rng) for _ in range(rounds))
+    return np.vstack([x, *points])[:, hyperparameters]
+
+
 def _prepare(posterior: Posterior, start: Start, split: Split, rng: Rng) -> Reduction | None:
     announce("fitting the latent variables")
     if not (split.is_gaussian or posterior.has_gradient):
         return None
     x, hyperparameters = finite_start(posterior, start.points, rng), split.hyperparameters
-    rounds = INTEGER_PROBE_ROUNDS if posterior.has_integers else 1
-    probes = (marginal.across_the_prior(posterior, x, hyperparameters, rng) for _ in range(rounds))
-    phis = np.vstack([x, *probes])
+    phis = _probes(posterior, x, hyperparameters, rng)
     curvature = Curvature.at(posterior, split, x, rng)
-    if curvature is None or (layout := curvature.layout(phis[:, hyperparameters], rng)) is None:
+    if curvature is None or (layout := curvature.layout(phis, rng)) is None:
         return None
     draws = rng.standard_normal((SITE_PAIRS.at(posterior.cost), len(split.latent)))
     fit = Variational(posterior, split, layout, curvature.site_sparsity, draws)
@@ -100,8 +105,11 @@ def _prepare(posterior: Posterior, start: Start, split: Split, rng: Rng) -> Redu
         pilot = cloud.phi + rng.standard_normal((PILOT_POINTS, len(frame))) @ frame.T
         path = choose_path(posterior, fit.density(conditional), pilot, PATH_AIM, rng)
     elif len(conditional.span) == 2 and layout.floats > DENSE_FLOATS * posterior.size:
-        fit = replace(fit, layout=diagonalised(conditional))
-        conditional = fit.conditional(cloud._replace(diagonal=np.ones(len(cloud.mean))))
+        # The span was collected near one φ, and may be wider elsewhere.
+        diagonal = diagonalised(conditional)
+        if all(curvature.holds(diagonal, phi, rng) for phi in phis):
+            fit = replace(fit, layout=diagonal)
+            conditional = fit.conditional(cloud._replace(diagonal=np.ones(len(cloud.mean))))
     if path is None:
         return None
     inner = fit.marginal(conditional) if len(frame) else None
