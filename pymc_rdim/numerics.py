@@ -12,6 +12,9 @@ from threadpoolctl import ThreadpoolController
 Array = NDArray[Any]
 Rng = np.random.Generator
 
+# A flattening power is found to 0.1% by bisecting its log, down to one that evens out 1e25 nats.
+LEAST_LOG_POWER, BISECTIONS = -60.0, 16
+
 
 def log_sum_exp(values: Array, axis: int | None = None) -> Any:
     """Return log Σ exp. SciPy's version costs ten times as much on small arrays."""
@@ -34,25 +37,28 @@ def normalise(log_weights: Array) -> Array:
 
 
 def effective_size(weights: Array) -> float:
-    """Return Kish's effective sample size."""
+    """Return Kish's effective sample size, (Σ w)² / Σ w²."""
     return float(weights.sum() ** 2 / (weights @ weights))
 
 
 def flattened(log_weights: Array, size: float) -> tuple[Array, float]:
-    """Raise weights to the largest power, at most one, that leaves this effective size."""
+    """Raise weights to the largest power, at most one, that leaves this effective size.
+
+    Return them normalised, and the power (Koblents and Míguez, 2015).
+    """
     finite = np.isfinite(log_weights)
-    low, high = -60.0, 0.0
-    weights = np.zeros(len(log_weights))
-    if effective_size(normalise(log_weights[finite])) >= size:
-        low = 0.0
-    else:
-        for _ in range(16):
+
+    def raised(log_power: float) -> Array:
+        return normalise(np.exp(log_power) * log_weights[finite])
+
+    low, high = 0.0, 0.0
+    if not effective_size(raised(high)) >= size:
+        low = LEAST_LOG_POWER
+        for _ in range(BISECTIONS):
             middle = (low + high) / 2
-            if effective_size(normalise(np.exp(middle) * log_weights[finite])) >= size:
-                low = middle
-            else:
-                high = middle
-    weights[finite] = normalise(np.exp(low) * log_weights[finite])
+            low, high = (middle, high) if effective_size(raised(middle)) >= size else (low, middle)
+    weights = np.zeros(len(log_weights))
+    weights[finite] = raised(low)
     return weights, float(np.exp(low))
 
 

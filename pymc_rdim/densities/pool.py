@@ -1,5 +1,10 @@
-"""The fit's trials, pooled into one importance sample."""
+"""The fit's trials, pooled into one importance sample.
 
+If round k drew nₖ trials from hₖ, every trial has the weight π(x) / Σ nₖ hₖ(x), whichever drew
+it (Cornuet, Marin, Mira and Robert, 2012). That stays moderate wherever any proposal covers π.
+"""
+
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,17 +23,28 @@ from pymc_rdim.numerics import (
     resample,
 )
 
-WINDOW = 8
+WINDOW = 8  # Rounds kept. Each proposal is evaluated at all trials, so the cost is its square.
+HELD_OUT_EVERY = 3  # More held out would judge the densities better, and fit them worse.
+# Weights are flattened until a fit has so many effective points, or this share of all there are.
+BASE_POINTS, POINTS_PER_COORDINATE, MOST_FLATTENING = 30, 8, 0.25
+NEGLIGIBLE = 1e-9  # Of the mean weight: such a point is not worth the arithmetic.
+LOG_ZERO = -1e300  # Unlike −∞, it can be subtracted from itself.
 
 
 def _finite(log_weights: Array) -> Array:
-    return np.where(np.isfinite(log_weights), log_weights, -1e300)
+    return np.where(np.isfinite(log_weights), log_weights, LOG_ZERO)
+
+
+class _Round(NamedTuple):
+    """A proposal, how many trials it drew, and how many of them had positive density."""
+
+    proposal: Density
+    drawn: int
+    kept: int
 
 
 class Pool:
     """Trials from the latest proposals, weighted against the mixture of them all.
-
-    That weight (Cornuet and others, 2012) stays moderate for a point that any proposal covers.
 
     Attributes
     ----------
@@ -42,8 +58,7 @@ class Pool:
 
     def __init__(self, posterior: Posterior, rng: Rng) -> None:
         self._posterior, self._rng = posterior, rng
-        # For each round: its proposal, how many trials it drew, and how many of them are here.
-        self._rounds: list[tuple[Density, int, int]] = []
+        self._rounds: list[_Round] = []
         self._known: WeakKeyDictionary[Density, Array] = WeakKeyDictionary()
         self.x, self.logp = np.empty((0, posterior.size)), np.empty(0)
         self.held_out, self.fresh = np.empty(0, bool), np.empty(0, bool)
@@ -70,16 +85,22 @@ class Pool:
         x, logp = x[alive], logp[alive]
         if not len(x):
             return 0.0
-        old = self._rounds.pop(0)[2] if len(self._rounds) == WINDOW else 0
-        self._known = WeakKeyDictionary({key: logs[old:] for key, logs in self._known.items()})
-        self._rounds.append((density, count, len(x)))
-        self.x, self.logp = np.concatenate([self.x[old:], x]), np.r_[self.logp[old:], logp]
-        self.held_out = np.r_[self.held_out[old:], np.arange(len(x)) % 3 == 0]
-        self.fresh = np.r_[self.fresh[old:], np.ones(len(x), bool)]
+        if len(self._rounds) == WINDOW:
+            self._forget_oldest()
+        self._rounds.append(_Round(density, count, len(x)))
+        self.x, self.logp = np.concatenate([self.x, x]), np.r_[self.logp, logp]
+        self.held_out = np.r_[self.held_out, np.arange(len(x)) % HELD_OUT_EVERY == 0]
+        self.fresh = np.r_[self.fresh, np.ones(len(x), bool)]
         proposals = np.array([np.log(drawn) + self.log_density(q) for q, drawn, _ in self._rounds])
         # Rounding can leave a far trial where its own proposal is zero.
         self.log_weights = _finite(self.logp - log_sum_exp(proposals, axis=0))
         return effective_size(normalise(_finite(logp - proposals[-1, -len(x) :]))) / count
+
+    def _forget_oldest(self) -> None:
+        rest = slice(self._rounds.pop(0).kept, None)
+        self._known = WeakKeyDictionary({key: logs[rest] for key, logs in self._known.items()})
+        self.x, self.logp = self.x[rest], self.logp[rest]
+        self.held_out, self.fresh = self.held_out[rest], self.fresh[rest]
 
     @property
     def log_evidence(self) -> float:
@@ -94,8 +115,9 @@ class Pool:
     def validation(self) -> tuple[Array, Array]:
         """Return the rows that no fit has seen, and their normalised weights."""
         rows = np.flatnonzero(self.held_out | self.fresh)
-        # Each round must count in full, though only a third of an older one is here.
-        return rows, normalise(self.log_weights[rows] + np.log(3) * ~self.fresh[rows])
+        # Each round must count in full, though only a part of an older one is here.
+        log_multiples = np.where(self.fresh[rows], 0.0, np.log(HELD_OUT_EVERY))
+        return rows, normalise(self.log_weights[rows] + log_multiples)
 
     def draws(self, count: int, rng: Rng, least: int = 0) -> Walkers:
         """Resample the trials, with the weights flattened until ``least`` of them count."""
@@ -105,12 +127,16 @@ class Pool:
     def training(self, most: int, emphasis: Array | float = 0.0) -> tuple[Array, Array]:
         """Return about this many points to fit to, with weights flattened if few carry them."""
         self.fresh[:] = False
-        rows = np.flatnonzero(~self.held_out) if len(self.x) > 3 else np.arange(len(self.x))
-        least = min(30 + 8 * self._posterior.size, len(rows) / 4)
+        can_spare = len(self.x) > HELD_OUT_EVERY
+        rows = np.flatnonzero(~self.held_out) if can_spare else np.arange(len(self.x))
+        wanted = BASE_POINTS + POINTS_PER_COORDINATE * self._posterior.size
+        least = min(wanted, MOST_FLATTENING * len(rows))
         weights, _ = flattened((self.log_weights + emphasis)[rows], least)
-        # The square root keeps more of the tails than resampling would.
-        chance = np.minimum(1, most * np.sqrt(weights) / np.sqrt(weights).sum())
-        chance = np.ones(len(rows)) * (weights > 1e-9 / len(rows)) if len(rows) <= most else chance
+        if len(rows) <= most:
+            chance = np.where(weights > NEGLIGIBLE / len(rows), 1.0, 0.0)
+        else:
+            # The square root keeps more of the tails than resampling would.
+            chance = np.minimum(1, most * np.sqrt(weights) / np.sqrt(weights).sum())
         kept = self._rng.random(len(rows)) < chance
         weights = weights[kept] / chance[kept]
         return self.x[rows[kept]], weights / weights.sum()

@@ -10,17 +10,27 @@ import numpy as np
 from pymc_rdim.numerics import Array
 from pymc_rdim.storage import stored
 
-KNOTS = (-2.0, -1.0, 0.0, 1.0, 2.0)
-# The kinds of atom. Their numbers are part of the stored envelope format.
+# Stored envelopes hold only the atoms' numbers, so all of these are part of the file format.
+KNOTS = (-2.0, -1.0, 0.0, 1.0, 2.0)  # Where the bends and steps lie, in standard deviations.
+SOFT_RANGE = 4  # The soft atom is linear over about this many, and logarithmic beyond.
+STEP_SHARPNESS = 2.2  # A step rises from 0.1 to 0.9 between the knots on either side of its own.
+# The kinds of atom. A level is the indicator of one value of an integer.
 LINEAR, SOFT, SQUARE = 0, 1, 2
 BENDS, STEPS, LEVELS = range(3, 8), range(8, 13), range(13, 25)
 KINDS = 25
-ONE = -1
+ONE = -1  # The constant atom.
+
+MAX_EXPONENT = 700  # Just short of overflow.
 
 
 def atom(coordinate: int, kind: int) -> int:
     """Return the number of an atom."""
     return coordinate * KINDS + kind
+
+
+def coordinate_of(number: int) -> int:
+    """Return the coordinate that an atom is a function of."""
+    return number // KINDS
 
 
 class Atoms(dict[int, Array]):
@@ -36,7 +46,7 @@ class Atoms(dict[int, Array]):
         if kind == LINEAR:
             result = y
         elif kind == SOFT:
-            result = 4 * np.arcsinh(y / 4)
+            result = SOFT_RANGE * np.arcsinh(y / SOFT_RANGE)
         elif kind == SQUARE:
             result = y**2
         elif kind in BENDS:
@@ -44,7 +54,8 @@ class Atoms(dict[int, Array]):
             shifted = 2 * (y - KNOTS[kind - BENDS[0]])
             result = np.maximum(shifted, 0) + np.log(1 + np.exp(-np.abs(shifted)))
         elif kind in STEPS:
-            result = 1 / (1 + np.exp(np.minimum(2.2 * (KNOTS[kind - STEPS[0]] - y), 700)))
+            below = STEP_SHARPNESS * (KNOTS[kind - STEPS[0]] - y)
+            result = 1 / (1 + np.exp(np.minimum(below, MAX_EXPONENT)))
         else:
             result = (y == kind - LEVELS[0]).astype(float)
         self[number] = result

@@ -1,4 +1,10 @@
-"""A density whose draws are screened by a cheap stand-in for a costly posterior."""
+"""A density whose draws are screened by a cheap stand-in for a costly posterior.
+
+With a base density g and a surrogate s for the normalised π, a draw from g passes with probability
+clip(s / g, floor, ceiling) / ceiling. So h ∝ g · clip(s / g, floor, ceiling), which is near π, and
+no call is spent on a draw that the surrogate rejects: the idea of delayed acceptance (Christen and
+Fox, 2005).
+"""
 
 from dataclasses import dataclass
 
@@ -11,7 +17,11 @@ from pymc_rdim.storage import stored
 
 # The screen thins a region at most this much, which bounds the harm where the surrogate is wrong.
 LOWEST_RATIO = 0.3
-CAUTION = 2.0
+CAUTION = 2.0  # Standard deviations among the surrogate's fits, by which it is raised.
+FADE = 2  # Nats below the edge, over which the screen ceases to thin.
+BLOCK_ROWS = 256  # A block's bumps fit in the cache.
+SPARE_FACTOR, SPARE_DRAWS = 1.05, 16  # So that one batch from the base is usually enough.
+CENTRE_SECONDS = 1e-8
 
 
 def kernel(z: Array, centres: Array) -> Array:
@@ -38,7 +48,7 @@ class Surrogate:
 
     def __call__(self, x: Array) -> Array:
         """Return the estimate at each row."""
-        blocks = np.array_split(self.metric.whiten(x), len(x) // 256 + 1)
+        blocks = np.array_split(self.metric.whiten(x), len(x) // BLOCK_ROWS + 1)
         fits = np.concatenate([kernel(z, self.centres) @ self.coefficients for z in blocks])
         return self.trend.log_density(x) + fits.mean(axis=1) + CAUTION * fits.std(axis=1)
 
@@ -61,7 +71,7 @@ class Screened(Density):
     @property
     def cost(self) -> float:
         """A rough count of seconds to evaluate one point."""
-        return self.base.cost + 1e-8 * len(self.surrogate.centres)
+        return self.base.cost + CENTRE_SECONDS * len(self.surrogate.centres)
 
     def __str__(self) -> str:
         return f"{self.base}, screened"
@@ -70,7 +80,7 @@ class Screened(Density):
         """Return the log probability that a draw from the base passes."""
         log_ratio = np.nan_to_num(self.surrogate(x) - log_base)
         # Few points were seen far out, so the surrogate may not thin the tails.
-        remoteness = (self.surrogate.trend.log_density(x) - self.edge).clip(-2, 0) / -2
+        remoteness = (self.surrogate.trend.log_density(x) - self.edge).clip(-FADE, 0) / -FADE
         floor = np.log(LOWEST_RATIO) * (1 - remoteness)
         return log_ratio.clip(floor, self.log_ceiling) - self.log_ceiling
 
@@ -78,10 +88,10 @@ class Screened(Density):
         """Return independent draws, one in each row."""
         kept, missing = [], size
         while missing > 0:
-            x = self.base.sample(rng, int(1.05 * missing / np.exp(self.log_mean_chance)) + 16)
-            kept.append(
-                x[-rng.standard_exponential(len(x)) < self.log_chance(x, self.base.log_density(x))]
-            )
+            count = int(SPARE_FACTOR * missing / np.exp(self.log_mean_chance)) + SPARE_DRAWS
+            x = self.base.sample(rng, count)
+            log_uniform = -rng.standard_exponential(len(x))
+            kept.append(x[log_uniform < self.log_chance(x, self.base.log_density(x))])
             missing -= len(kept[-1])
         return np.concatenate(kept)[:size]
 

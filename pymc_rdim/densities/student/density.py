@@ -1,4 +1,7 @@
-"""Student-t densities."""
+"""The multivariate Student-t: x = mean + L z √(ν / χ²), for a standard normal z and ν degrees.
+
+Its density is proportional to (1 + r² / ν)^(−(ν + d) / 2), where r = |L⁻¹ (x − mean)|.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +12,8 @@ import scipy
 from pymc_rdim.exact.proposals import Density
 from pymc_rdim.numerics import Array, Rng, log_student
 from pymc_rdim.storage import stored
+
+THINNEST = 1e-12  # Of the mean's size: thousands of floats then lie within a standard deviation.
 
 
 @stored("StudentT")
@@ -28,7 +33,7 @@ class StudentT(Density):
 
     def resolvable(self) -> "StudentT":
         """Widen any direction so thin that rounded draws would not follow h."""
-        shortfall = np.maximum(1e-12 * np.abs(self.mean) - np.diag(self.factor), 0)
+        shortfall = np.maximum(THINNEST * np.abs(self.mean) - np.diag(self.factor), 0)
         return StudentT(self.mean, self.factor + np.diag(shortfall), self.df)
 
     @cached_property
@@ -43,7 +48,8 @@ class StudentT(Density):
     @property
     def cost(self) -> float:
         """A rough count of seconds to evaluate one point."""
-        return 1e-9 * (30 + 4 * len(self.mean) + 0.1 * self.factor.size)
+        nanoseconds = 30 + 4 * len(self.mean) + 0.1 * self.factor.size
+        return 1e-9 * nanoseconds
 
     def widened(self, scale: float, df: float) -> "StudentT":
         """Return a copy with its scale multiplied and new degrees of freedom."""

@@ -1,4 +1,10 @@
-"""A triangular transport: each coordinate's location and scale depend on those before it."""
+"""A triangular transport: each coordinate's location and scale depend on those before it.
+
+    yⱼ = mⱼ(y₁ … yⱼ₋₁) + sⱼ(y₁ … yⱼ₋₁) · rⱼ,   so   h(y) = Π pⱼ(rⱼ) / sⱼ,
+
+for independent residuals rⱼ with densities pⱼ. That is a Knothe–Rosenblatt map (Parno and Marzouk,
+2018), or one layer of an autoregressive flow (Papamakarios, Pavlakou and Murray, 2017).
+"""
 
 from dataclasses import dataclass, replace
 
@@ -11,7 +17,7 @@ from pymc_rdim.exact.proposals import Density
 from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.storage import stored
 
-MAX_LOG_SCALE = 25.0
+MAX_LOG_SCALE = 25.0  # Far out, a regression for log s would overflow. Part of the file format.
 
 
 @stored("Triangular")
@@ -39,7 +45,8 @@ class Triangular(Density):
     def cost(self) -> float:
         """A rough count of seconds to evaluate one point."""
         features = sum(len(part.pairs) for part in self.locations + self.log_scales)
-        return 1e-9 * (80 * len(self.order) + 4 * features)
+        nanoseconds = 80 * len(self.order) + 4 * features
+        return 1e-9 * nanoseconds
 
     @property
     def _tabulated(self) -> int:
@@ -47,13 +54,12 @@ class Triangular(Density):
 
     def widened(self, scale: float) -> "Triangular":
         """Return a copy with every residual's scale multiplied."""
-        log_scales = tuple(
-            Regression(
-                part.pairs, part.coefficients + np.log(scale) * (part.pairs == ONE).all(axis=1)
-            )
-            for part in self.log_scales
-        )
-        return replace(self, log_scales=log_scales)
+        log_scales = []
+        for part in self.log_scales:
+            is_intercept = (part.pairs == ONE).all(axis=1)
+            shift = np.where(is_intercept, np.log(scale), 0.0)
+            log_scales.append(Regression(part.pairs, part.coefficients + shift))
+        return replace(self, log_scales=tuple(log_scales))
 
     def _log_scale(self, index: int, atoms: Atoms) -> Array:
         return self.log_scales[index](atoms).clip(-MAX_LOG_SCALE, MAX_LOG_SCALE)
@@ -63,9 +69,8 @@ class Triangular(Density):
         first = self._tabulated
         y = np.empty((len(self.order), size))
         if self.table is not None:
-            y[:first] = (
-                (self.table.sample(rng, size) - self.centre[:first]) / self.scale[:first]
-            ).T
+            integers = self.table.sample(rng, size)
+            y[:first] = ((integers - self.centre[:first]) / self.scale[:first]).T
         atoms = Atoms(y)
         with np.errstate(all="ignore"):
             for i, residual in enumerate(self.shapes.sample(rng, size)):
