@@ -11,7 +11,7 @@ import pymc as pm
 
 from pymc_rdim.backend.graph import calls_user_code
 from pymc_rdim.exact.chain import Draws
-from pymc_rdim.fit.block import AdaptingBlock
+from pymc_rdim.fit.block.adapting import AdaptingBlock
 from pymc_rdim.fit.envelope import Envelope
 from pymc_rdim.fit.given import reveals_mass
 from pymc_rdim.model.noise import refuse_step
