@@ -1,4 +1,12 @@
-"""Polynomials that stand in for the user's code, and envelopes that were fitted with them."""
+"""Polynomials that stand in for the user's code, and envelopes that were fitted with them.
+
+With whitened arguments z, their clipped values t, and b = z − t, a result or its log is
+
+    polynomial(t) + linear part(b) − fall · |b|².
+
+As in delayed acceptance (Christen and Fox, 2005), the stand-in only proposes: the true density
+weighs every trial, so a poor polynomial costs calls and not exactness.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -54,6 +62,7 @@ class Emulator:
         return result
 
     def _forward(self, arguments: Array) -> tuple[Array, Array, Array]:
+        """Return the results, the monomials of t, and b."""
         z = self.whitener @ (arguments - self.centre)
         monomials = self.monomials(inside := z.clip(-REACH, REACH))
         beyond, linear = z - inside, self.coefficients[..., 1 : 1 + z.shape[1]]
@@ -72,7 +81,9 @@ class Emulator:
         slopes, linear = np.where(self.is_logged, results, 1.0) * slopes, 1 + beyond.shape[1]
         pulled = self.coefficients.swapaxes(1, 2) @ slopes
         outside = pulled[:, 1:linear] - 2 * self.fall * beyond * slopes.sum(axis=1, keepdims=True)
-        for i, (earlier, argument) in reversed(list(enumerate(self._products, 1))[linear - 1 :]):
+        # The chain rule, from the highest monomials down to the linear ones.
+        for i in reversed(range(linear, len(self._products) + 1)):
+            earlier, argument = self._products[i - 1]
             pulled[:, earlier] += pulled[:, i] * monomials[:, 1 + argument]
             pulled[:, 1 + argument] += pulled[:, i] * monomials[:, earlier]
         return self.whitener.swapaxes(1, 2) @ np.where(beyond == 0, pulled[:, 1:linear], outside)

@@ -20,7 +20,13 @@ from pymc_rdim.storage import stored
 
 # Slopes are linear in θ, so a long step is as exact as a short one, and rounds less.
 STEP = 32.0
+# A Q(φ) whose products the span misses by a larger share is measured in full.
 SPAN_TOLERANCE = 1e-6
+PSEUDOINVERSE_CUTOFF = 1e-12
+VECTORS_HELD = 4  # About so many arrays of θ's size are in memory at once, for each row.
+# For each float of the factor and each coordinate in a solve, and for each entry of the span.
+FLOAT_SECONDS, COORDINATE_SECONDS, SPAN_SECONDS = 2e-9, 3e-8, 1e-10
+FIXED_SPEEDUP = 8  # With no hyperparameters, one factor solves for all rows together.
 
 
 @stored("Sites")
@@ -100,26 +106,24 @@ class LatentGaussian(Gaussian):
     @property
     def cost(self) -> float:
         """A rough count of seconds for one row."""
-        layout, solving = self.layout, 2e-9 * self.layout.floats + 3e-8 * len(self.scale)
-        if self.model is not None and not len(self.model.hyperparameters):
-            return solving / 8
-        products = (
-            1
-            + (self.sites.reach is not None)
-            + len(self.probes if len(self.span) else layout.sparsity.seeds)
-        )
-        factorising = factorisation_seconds(len(self.scale), layout.band, layout.bandwidth)
-        return products * self.slope_cost + 1e-10 * self.span.size + factorising + solving
+        layout, size = self.layout, len(self.scale)
+        solving = FLOAT_SECONDS * layout.floats + COORDINATE_SECONDS * size
+        if self._is_fixed:
+            return solving / FIXED_SPEEDUP
+        vectors = self.probes if len(self.span) else layout.sparsity.seeds
+        products = len(vectors) + (1 if self.sites.reach is None else 2)
+        factorising = factorisation_seconds(size, layout.band, layout.bandwidth)
+        return products * self.slope_cost + SPAN_SECONDS * self.span.size + factorising + solving
 
     @property
     def floats(self) -> int:
         """The memory that one row takes."""
-        is_fixed = self.model is not None and not len(self.model.hyperparameters)
-        return (
-            4 * len(self.scale)
-            + 2 * len(self.sites.anchor)
-            + (0 if is_fixed else self.layout.floats)
-        )
+        factor = 0 if self._is_fixed else self.layout.floats
+        return VECTORS_HELD * len(self.scale) + 2 * len(self.sites.anchor) + factor
+
+    @property
+    def _is_fixed(self) -> bool:
+        return self.model is not None and not len(self.model.hyperparameters)
 
     @property
     def lacks_model(self) -> bool:
@@ -139,11 +143,11 @@ class LatentGaussian(Gaussian):
         points = self.centre + np.vstack([np.zeros_like(self.centre), steps])
         rows, slopes = np.arange(len(phi) * count), []
         score, root = self.sites.at(self.model, phi)
-        step = max(1, BLOCK_FLOATS // 4 // (len(self.scale) + len(self.sites.anchor)))
+        step = max(1, BLOCK_FLOATS // VECTORS_HELD // (len(self.scale) + len(self.sites.anchor)))
         for part in np.split(rows, rows[step::step]):
-            of = part // count
-            scores = partial(self.sites.gradient, score[of], root[of])
-            found = self.model.slopes(phi[of], points[part % count], scores)
+            row, point = np.divmod(part, count)
+            scores = partial(self.sites.gradient, score[row], root[row])
+            found = self.model.slopes(phi[row], points[point], scores)
             slopes.append(layout.pulled(found) * self.scale)
         stacked = np.concatenate(slopes).reshape(len(phi), count, -1)
         return stacked[:, 0], (stacked[:, :1] - stacked[:, 1:]) / STEP
@@ -162,7 +166,7 @@ class LatentGaussian(Gaussian):
 
     @cached_property
     def _solver(self) -> Array:
-        return np.linalg.pinv(self.responses, 1e-12)
+        return np.linalg.pinv(self.responses, PSEUDOINVERSE_CUTOFF)
 
     def precisions(self, phi: Array) -> tuple[Array, Array]:
         """Return Q's entries and the slope for rows of φ."""
@@ -194,10 +198,8 @@ class LatentGaussian(Gaussian):
         """Return the frames for these precisions, or the typical one where that fails."""
         factors = self._factors(entries, slopes)
         if factors.failed.any():
-            entries[factors.failed], slopes[factors.failed] = (
-                self.typical_entries,
-                self.typical_slope,
-            )
+            entries[factors.failed] = self.typical_entries
+            slopes[factors.failed] = self.typical_slope
             return self._factors(entries, slopes)
         return factors
 

@@ -1,5 +1,9 @@
 """Normal densities given by sparse precisions, factorised as a band with a dense border.
 
+With Q = L Lᵀ, a draw is mean + L⁻ᵀ z (Rue, 2001). For a band B, border C and corner D,
+
+    Q = [[B, Cᵀ], [C, D]],   L = [[L_B, 0], [K, L_S]],   K = C L_B⁻ᵀ,   L_S L_Sᵀ = D − K Kᵀ.
+
 That one shape holds a diagonal, independent blocks, a time series, a spatial field in a good order,
 crossed effects and a dense matrix. LAPACK does the work.
 """
@@ -13,6 +17,12 @@ import scipy
 
 from pymc_rdim.numerics import Array
 from pymc_rdim.storage import stored
+
+# A model of a factorisation's seconds: for the call; for an operation in the band, where short
+# columns add to its width, and in the corner; and for each float that is packed.
+CALL_SECONDS, BAND_SECONDS, CORNER_SECONDS, PACKING_SECONDS = 2e-5, 2e-10, 3e-11, 2e-9
+COLUMN_OVERHEAD, DIAGONAL_SHARE = 10, 0.1  # A diagonal needs no LAPACK, so costs only this share.
+LARGEST = 1e100  # Bands are solved end to end, where one infinity would spread to the other rows.
 
 
 @stored("Sparsity")
@@ -126,8 +136,10 @@ def differences(previous: Array) -> "scipy.sparse.csr_array":
 def factorisation_seconds(size: int, band: int, bandwidth: int) -> float:
     """Return a rough cost of one factorisation."""
     border = size - band
-    slow = band * (bandwidth + 10) * (bandwidth + 1 + 2 * border) * min(bandwidth + 0.1, 1)
-    return 2e-5 + 2e-10 * slow + 3e-11 * size * border**2 + 2e-9 * size * (border + bandwidth)
+    band_work = band * (bandwidth + COLUMN_OVERHEAD) * (bandwidth + 1 + 2 * border)
+    banded = BAND_SECONDS * (band_work if bandwidth else DIAGONAL_SHARE * band_work)
+    corner = CORNER_SECONDS * size * border**2
+    return CALL_SECONDS + banded + corner + PACKING_SECONDS * size * (border + bandwidth)
 
 
 class Factors:
@@ -189,9 +201,8 @@ class Factors:
         """Solve with the band's factor, for y of shape (precision, vector, coordinate)."""
         if not self._layout.bandwidth or not y.size:
             return y / self._band[:, None, :, 0]
-        columns = (
-            np.fmin(np.fmax(y.swapaxes(0, 1), -1e100), 1e100, order="C").reshape(y.shape[1], -1).T
-        )
+        finite = np.fmin(np.fmax(y.swapaxes(0, 1), -LARGEST), LARGEST, order="C")
+        columns = finite.reshape(y.shape[1], -1).T
         stacked = self._band.reshape(-1, self._layout.bandwidth + 1).T
         solved = scipy.linalg.lapack.dtbtrs(stacked, columns, "L", transpose, overwrite_b=1)[0]
         return solved.T.reshape(y.shape[1], self._count, -1).swapaxes(0, 1)
@@ -204,6 +215,7 @@ class Factors:
         return np.concatenate([band, border], axis=2).reshape(-1, len(self._scale))
 
     def _forward(self, y: Array) -> Array:
+        """Return L⁻¹ y for each row."""
         band, border = self._parts(y)
         band = self._solve_band(band, "N")
         border = (border - band @ self._coupling.swapaxes(1, 2)) @ self._corner.swapaxes(1, 2)

@@ -1,4 +1,10 @@
-"""Finding where a Hessian is nonzero, and an order in which it is cheap to factorise."""
+"""Finding where a Hessian is nonzero, and an order in which it is cheap to factorise.
+
+Columns that share no row can be read from one product of the Hessian with their sum, so they get
+one colour (Curtis, Powell and Reid, 1974); by symmetry, an entry need be readable in only one of
+its two rows (Coleman and Moré, 1984). The band is in the reverse of Cuthill and McKee's order
+(1969).
+"""
 
 from collections.abc import Callable
 from itertools import count, islice
@@ -10,9 +16,14 @@ import scipy
 from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.reductions.latent.precision import Layout, Sparsity, factorisation_seconds
 
-MAX_ENTRIES = 2**22
-PROBE_FLOATS = 2**20
-MODULI = 4
+MAX_ENTRIES = 2**22  # Each trial holds and factorises its own.
+PROBE_FLOATS = 2**20  # In one batch of gradients.
+MODULI = 4  # Each further one weeds out false entries, for √n more gradients.
+# A change is real if it exceeds so many rounding errors, or in single precision this share.
+ROUNDING_MARGIN, MAX_NOISE = 1e5, 1e-5
+# A row that answers to more residues than either limit would decode into too many false entries.
+RESIDUES_PER_HIT, MAX_HITS = 3, 32
+DENSE_EXCESS = 4  # Such rows may prove far from full, so they are tried up to this times the limit.
 
 
 def find_pattern(
@@ -29,14 +40,14 @@ def find_pattern(
     values = gradient(x + np.array([0 * nudge, nudge, np.abs(nudge)]))
     if not np.isfinite(values).all():
         return None
-    noise = min(1e5 * resolution, 1e-5) * np.abs(values).sum(axis=0)
+    noise = min(ROUNDING_MARGIN * resolution, MAX_NOISE) * np.abs(values).sum(axis=0)
 
     def touched(labels: Array, probes: int) -> "scipy.sparse.csr_array":
         """Move the coordinates with each label; return what changed, with shape (entry, label)."""
         step, parts = max(1, PROBE_FLOATS // size), [scipy.sparse.csr_array((0, size), dtype=bool)]
         for first in range(0, probes, step):
             moved = np.arange(first, min(first + step, probes))[:, None] == labels
-            change = np.abs(gradient(x + moved * nudge) - values[0])
+            change = np.abs(gradient(np.where(moved, x + nudge, x)) - values[0])
             parts.append(scipy.sparse.csr_array(~(change <= noise)))
         return scipy.sparse.vstack(parts).T.tocsr()
 
@@ -45,13 +56,15 @@ def find_pattern(
     rows = columns = np.empty(0, int)
     if sum(primes) < size / 2:
         hits = [touched(index % primes[0], primes[0])]
-        is_dense = np.diff(hits[0].indptr) > min(primes[0] / 3, 32)
-        if is_dense.sum() * size > 4 * MAX_ENTRIES:
+        is_dense = np.diff(hits[0].indptr) > min(primes[0] / RESIDUES_PER_HIT, MAX_HITS)
+        if np.count_nonzero(is_dense) * size > DENSE_EXCESS * MAX_ENTRIES:
             return None
         hits += [touched(index % prime, prime) for prime in primes[1:]]
         rows, columns = _decoded(hits, primes, is_dense)
     dense = np.flatnonzero(is_dense)
-    entries, labels = touched(np.where(is_dense, is_dense.cumsum() - 1, -1), len(dense)).nonzero()
+    own_labels = np.full(size, -1)
+    own_labels[dense] = np.arange(len(dense))
+    entries, labels = touched(own_labels, len(dense)).nonzero()
     rows, columns = np.r_[rows, entries, index], np.r_[columns, dense[labels], index]
     pattern = scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), (size, size))
     return pattern + pattern.T if pattern.nnz <= MAX_ENTRIES else None
@@ -93,7 +106,7 @@ def coloured(pattern: "scipy.sparse.csr_array") -> Sparsity:
             taken |= present[row]
         for row in others:
             taken |= read[row]
-        bit = ~taken & (taken + 1)
+        bit = ~taken & (taken + 1)  # The lowest that is free.
         colours[column] = bit.bit_length() - 1
         for row in neighbours.tolist():
             present[row] |= bit
@@ -103,28 +116,32 @@ def coloured(pattern: "scipy.sparse.csr_array") -> Sparsity:
 
 
 def lay_out(pattern: "scipy.sparse.csr_array", owners: Array, previous: Array) -> Layout:
-    """Choose the border that is cheapest, with the rest in Cuthill and McKee's order.
-
-    ``owners`` numbers the variable of each coordinate. The border takes whole variables, or single
-    coordinates, in order of how many others they touch.
-    """
-    size, degrees = pattern.shape[0], np.diff(pattern.indptr)
-    typical = (np.bincount(owners, degrees) / np.bincount(owners).clip(min=1))[owners]
-    lengths = np.bincount(owners)[owners]
-    borders = [np.ones(size, bool), np.zeros(size, bool)]
-    borders += [typical >= level for level in np.unique(typical)[1:]]
-    borders += [lengths < level for level in np.unique(lengths)[1:]]
-    borders += [degrees > level for level in np.unique(2 ** np.log2(degrees).astype(int))]
-    options = []
-    for in_border in {border.tobytes(): border for border in borders}.values():
-        band = np.flatnonzero(~in_border)
-        width = 0
-        if band.size:
-            inner = pattern[band][:, band]
-            turn = scipy.sparse.csgraph.reverse_cuthill_mckee(inner, symmetric_mode=True)
-            rank, (rows, columns) = np.argsort(turn), inner.nonzero()
-            band, width = band[turn], int(np.abs(rank[rows] - rank[columns]).max())
+    """Choose the border that is cheapest. ``owners`` numbers the variable of each coordinate."""
+    size, options = pattern.shape[0], []
+    for in_border in _borders(np.diff(pattern.indptr), owners):
+        band, width = _narrowed(pattern, np.flatnonzero(~in_border))
         order = np.r_[band, np.flatnonzero(in_border)]
         options.append((factorisation_seconds(size, len(band), width), order, len(band), width))
     _, order, band_size, width = min(options, key=lambda option: option[0])
     return Layout(coloured(pattern[order][:, order]), order, previous, band_size, width)
+
+
+def _borders(degrees: Array, owners: Array) -> list[Array]:
+    """Return masks: all, none, the densest or the shortest variables, the densest coordinates."""
+    mean_degrees = (np.bincount(owners, degrees) / np.bincount(owners).clip(min=1))[owners]
+    lengths = np.bincount(owners)[owners]
+    borders = [np.ones(len(owners), bool), np.zeros(len(owners), bool)]
+    borders += [mean_degrees >= level for level in np.unique(mean_degrees)[1:]]
+    borders += [lengths < level for level in np.unique(lengths)[1:]]
+    borders += [degrees > level for level in np.unique(2 ** np.log2(degrees).astype(int))]
+    return list({border.tobytes(): border for border in borders}.values())
+
+
+def _narrowed(pattern: "scipy.sparse.csr_array", band: Array) -> tuple[Array, int]:
+    """Return these coordinates in an order that makes their band narrow, and its width."""
+    if not band.size:
+        return band, 0
+    inner = pattern[band][:, band]
+    order = scipy.sparse.csgraph.reverse_cuthill_mckee(inner, symmetric_mode=True)
+    rank, (rows, columns) = np.argsort(order), inner.nonzero()
+    return band[order], int(np.abs(rank[rows] - rank[columns]).max())

@@ -1,4 +1,12 @@
-"""Discrete states given φ, independent or in a Markov chain, drawn from their exact conditional."""
+"""Discrete states given φ, independent or in a Markov chain, drawn from their exact conditional.
+
+If log π = Σ fₜ(sₜ₋₁, sₜ), given the hyperparameters φ, a backward pass sums out what lies ahead:
+
+    βₜ₋₁(i) = Σⱼ exp fₜ(i, j) · βₜ(j),   P(sₜ = j | sₜ₋₁ = i) = exp fₜ(i, j) · βₜ(j) / βₜ₋₁(i).
+
+The states are then drawn forwards, and the last β is the marginal density of φ. That is forward
+filtering and backward sampling (Chib, 1996), with time reversed.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,6 +22,7 @@ from pymc_rdim.reductions.terms import NOBODY
 from pymc_rdim.storage import stored
 
 DEPTH = 200.0  # No level is this many nats less likely than another, so h covers them all.
+STATE_SECONDS = 5e-8  # For one entry of one state's table.
 
 
 @stored("States", hyperparameters="shared", model=None)
@@ -57,18 +66,19 @@ class States(Conditional):
         return replace(self, model=posterior.structure.terms)
 
     @property
-    def _tables(self) -> int:
-        return len(self.levels) ** (1 + self.is_chain)
+    def _entries(self) -> int:
+        """The entries in a state's table, each of which takes one evaluation of the model."""
+        return len(self.levels) ** 2 if self.is_chain else len(self.levels)
 
     @property
     def cost(self) -> float:
         """A rough count of seconds for one row."""
-        return self._tables * (self.term_cost + 5e-8 * len(self.members))
+        return self._entries * (self.term_cost + STATE_SECONDS * len(self.members))
 
     @property
     def floats(self) -> int:
         """The memory that one row takes."""
-        return self._tables * len(self.members) + self.collector.shape[1]
+        return self._entries * len(self.members) + self.collector.shape[1]
 
     def _terms(self, phi: Array) -> tuple[Array, Array]:
         """Return the states' terms, with shape (state, row, level before, level), and φ's own."""
@@ -76,15 +86,15 @@ class States(Conditional):
         count, is_odd = len(self.levels), np.arange(len(self.members)) % 2 == 1
         x = np.empty((len(phi), len(self.hyperparameters) + self.members.size))
         x[:, self.hyperparameters] = phi
-        tables = np.empty((len(self.members), len(phi), self._tables // count, count))
+        tables = np.empty((len(self.members), len(phi), self._entries // count, count))
+        # With the even states at one level and the odd at another, one evaluation gives an entry
+        # of every state's table.
         for before, level in np.ndindex(tables.shape[2:]):
             even, odd = (before, level) if self.is_chain else (level, level)
             x[:, self.members] = self.levels[np.where(is_odd, odd, even)]
             terms = np.fmax(self.collector @ self.model(x).T, -np.inf)
-            tables[is_odd, :, before, level] = terms[:-1][is_odd]
-            tables[(~is_odd, slice(None), *((level, before) if self.is_chain else (0, level)))] = (
-                terms[:-1][~is_odd]
-            )
+            tables[is_odd, :, before, odd] = terms[:-1][is_odd]
+            tables[~is_odd, :, odd if self.is_chain else 0, even] = terms[:-1][~is_odd]
         return tables, terms[-1]
 
     def _smoothed(self, phi: Array) -> tuple[Array, Array]:
@@ -96,7 +106,9 @@ class States(Conditional):
             for state in range(len(tables) - 1, 0, -1):
                 tables[state - 1] += log_sum_exp(tables[state], axis=2)[:, None]
         sums = log_sum_exp(tables, axis=3)
-        total = total + tops.sum(axis=0).ravel() + sums[: 1 if self.is_chain else None, :, 0].sum(0)
+        # A chain's first state has gathered the sums of all the rest.
+        summed = sums[0, :, 0] if self.is_chain else sums[:, :, 0].sum(axis=0)
+        total = total + tops.sum(axis=0).ravel() + summed
         return tables - sums[..., None], total
 
     def log_marginal(self, phi: Array) -> Array:
@@ -115,7 +127,9 @@ class States(Conditional):
         return np.where(rows == len(self.members), NOBODY, rows)
 
     def _log_probability(self, tables: Array, chosen: Array) -> Array:
-        before = np.vstack([0 * chosen[:1], chosen[:-1]]) * self.is_chain
+        before = np.zeros_like(chosen)
+        if self.is_chain:
+            before[1:] = chosen[:-1]
         states, rows = np.ogrid[: chosen.shape[0], : chosen.shape[1]]
         return tables[states, rows, before, chosen].sum(axis=0)
 
@@ -123,10 +137,12 @@ class States(Conditional):
         """Return one draw for each row, and its log density."""
         tables, rows = self._smoothed(phi)[0], np.arange(len(phi))
         uniform = rng.random((*tables.shape[:2], 1, 1))
-        options = (np.exp(tables[..., :-1]).cumsum(axis=3) < uniform).sum(axis=3)
+        # The level that each state would take, after each level of the one before.
+        options = np.count_nonzero(np.exp(tables[..., :-1]).cumsum(axis=3) < uniform, axis=3)
         chosen = options[..., 0].copy()
-        for state in range(1, len(tables) if self.is_chain else 0):
-            chosen[state] = options[state, rows, chosen[state - 1]]
+        if self.is_chain:
+            for state in range(1, len(tables)):
+                chosen[state] = options[state, rows, chosen[state - 1]]
         values = self.levels[chosen.T].reshape(len(phi), -1)
         return values + rng.uniform(-0.5, 0.5, values.shape), self._log_probability(tables, chosen)
 

@@ -1,4 +1,9 @@
-"""Coordinates in which a posterior has one labelling, and no mode is cut by a phase's ends."""
+"""Coordinates in which a posterior has one labelling, and no mode is cut by a phase's ends.
+
+With k labels, h(x) = base(y) |∂y/∂x| / k!. To make y, the labels are put in order of their keys,
+and each gap g is stretched over the whole line, to m log(exp(g / m) − 1) for a margin m. A
+draw is relabelled at random, as in Frühwirth-Schnatter's permutation sampler (2001).
+"""
 
 from dataclasses import dataclass
 from math import factorial, lgamma
@@ -10,7 +15,8 @@ from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.search.peaks.symmetries import Labels
 from pymc_rdim.storage import stored
 
-TINY = 1e-16
+TINY = 1e-16  # Keeps a tie between keys, or a phase at its very end, at a finite place.
+COORDINATE_SECONDS = 1e-7  # To map one key or phase.
 
 
 def on_torus(logits: Array) -> Array:
@@ -55,7 +61,8 @@ class Symmetry:
         log_ratio = self._rotate(y, self.shear, self.turns) - self.log_copies
         if self.labels is not None:
             keys = self.labels.keys
-            log_slopes = np.log(-np.expm1(-np.maximum(np.diff(y[:, keys]) / self.margins, TINY)))
+            gaps = np.maximum(np.diff(y[:, keys]) / self.margins, TINY)
+            log_slopes = np.log(-np.expm1(-gaps))
             y[:, keys[1:]] += self.margins * log_slopes
             log_ratio -= log_slopes.sum(axis=1)
         return y, log_ratio
@@ -98,11 +105,13 @@ class Symmetrised(Density):
     @property
     def cost(self) -> float:
         """A rough count of seconds to evaluate one point."""
-        return self.base.cost + 1e-7 * (len(self.symmetry.margins) + len(self.symmetry.phases))
+        mapped = len(self.symmetry.margins) + len(self.symmetry.phases)
+        return self.base.cost + COORDINATE_SECONDS * mapped
 
     def sample(self, rng: Rng, size: int) -> Array:
         """Return independent draws, one in each row."""
-        return self.symmetry.shuffled(self.symmetry.backward(self.base.sample(rng, size))[0], rng)
+        ordered, _ = self.symmetry.backward(self.base.sample(rng, size))
+        return self.symmetry.shuffled(ordered, rng)
 
     def log_density(self, x: Array) -> Array:
         """Return the log density of each row."""
