@@ -51,7 +51,8 @@ class Peak:
 
 def heavy_among(peaks: Sequence[Peak]) -> list[Peak]:
     """Return those that may carry mass, of peaks that are in order of it."""
-    return [peak for peak in peaks if peak.log_mass > peaks[0].log_mass - NEGLIGIBLE][:MAX_MODES]
+    # An improper posterior's top may be so high that subtracting leaves it as it is.
+    return [peak for peak in peaks if peak.log_mass >= peaks[0].log_mass - NEGLIGIBLE][:MAX_MODES]
 
 
 @dataclass
