@@ -1,7 +1,8 @@
 """The rejection-driven chain for a block of variables, given the others.
 
 h and c may depend on the others' current values, but never on the block's own. They are a fixed
-*base* density, moved and stretched by a `Warp`, and a constant that follows π at a few fixed points.
+*base* density, moved and stretched by a `Warp`, and a constant that follows π at a few fixed
+points.
 """
 
 from collections.abc import Iterator

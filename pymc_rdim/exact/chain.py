@@ -1,7 +1,7 @@
 """The rejection-driven chain under a frozen envelope, alone or cycled with a local move.
 
-The first is section 2.3.4 of Tierney (1994), and the second the hybrid kernel of section 2.4. A state
-keeps the W that it arrived with. If a move takes it elsewhere, W is drawn again.
+The first is section 2.3.4 of Tierney (1994), and the second the hybrid kernel of section 2.4. A
+state keeps the W that it arrived with. If a move takes it elsewhere, W is drawn again.
 """
 
 import numpy as np

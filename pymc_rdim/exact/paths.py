@@ -1,7 +1,7 @@
 """Trials from h(φ) h(θ | φ) whose θ is annealed towards π(θ | φ) (Neal, 2001).
 
-A path runs on π̃, the density that comes with the gradient. That may be an emulator's, or differ from
-π by a fault. If it ends at y with the annealed importance weight w, the trial has
+A path runs on π̃, the density that comes with the gradient. That may be an emulator's, or differ
+from π by a fault. If it ends at y with the annealed importance weight w, the trial has
 
     W = w · π(y) / π̃(y),   so   log_h = log π̃(y) − log w,
 

@@ -12,7 +12,8 @@ from pymc_rdim.exact.proposals import Proposal
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.numerics import Array, Rng
 
-# Trials are drawn in blocks, which grow by a share of those so far, up to a size in rows and floats.
+# Trials are drawn in blocks, which grow by a share of those so far, up to a size in rows and
+# floats.
 FIRST_BLOCK, BLOCK_GROWTH = Allowance(0.05, 64, 768), 4
 MOST_ROWS, MOST_FLOATS = 2**15, 2**19
 # The loop gives up after this many draws' worth of trials in a row, and then an allowance more.

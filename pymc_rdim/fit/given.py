@@ -26,7 +26,8 @@ MOST_TRIALS = 2e4  # A constant that needs more trials than this for a draw is r
 TRIALS, TRIAL_FLOATS, ATTEMPTS = Allowance(0.05, 200, 20_000), 2e6, 5
 LEAST_AUDITED = 9  # Trials with positive density, to start walkers from.
 BASE_SHAPED, SHAPED_PER_COORDINATE = 30, 4  # Effective trials, to fit those walkers' frame to.
-# A point this many nats below the landmarks is among the draws, and one so much lower still has mass.
+# A point this many nats below the landmarks is among the draws, and one so much lower still has
+# mass.
 TYPICAL_DEPTH, MASSLESS_DEPTH = 2, 10
 PEAK_DF = 10
 
@@ -38,7 +39,8 @@ def assess(posterior: Posterior, density: Density, log_c: float | None, rng: Rng
     count = max(TRIALS.least, min(TRIALS.at(posterior.cost), int(TRIAL_FLOATS / posterior.size)))
     if not any(pool.add(density, int(count)) for _ in range(ATTEMPTS)):
         raise ModelError(
-            f"None of {ATTEMPTS * count:,.0f} trials from the envelope has positive density, so the "
+            f"None of {ATTEMPTS * count:,.0f} trials from the envelope has positive density, "
+            "so the "
             "inner loop would keep nothing. Move the envelope to where the posterior is, or leave "
             "envelope= out."
         )
@@ -50,7 +52,8 @@ def assess(posterior: Posterior, density: Density, log_c: float | None, rng: Rng
         pricing = Pricing(posterior.cost + density.cost, DRAW_SECONDS)
         return choose_constant(trials(), pool.log_evidence, pricing, log_c)
 
-    # The question is what h cannot reach at any sensible c, not what a low c leaves to the outer test.
+    # The question is what h cannot reach at any sensible c, not what a low c leaves to the outer
+    # test.
     level = max(forecast().log_c, pool.log_evidence + 1)
     if len(pool.x) >= LEAST_AUDITED and posterior.size <= JOINT_SIZE:
         least = min(BASE_SHAPED + SHAPED_PER_COORDINATE * posterior.size, len(pool.x) / 2)

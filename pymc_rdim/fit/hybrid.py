@@ -69,14 +69,15 @@ def _normal(warmed: WarmUp, rng: Rng) -> tuple[Density, Path]:
 
 
 def _close_by(warmed: WarmUp, rng: Rng) -> Candidate:
-    """Where nearly all trials are impossible, draw them close to one walker, so that some are not."""
+    """Where nearly all trials are impossible, draw them near one walker, so that some are not."""
     frame = replace(warmed.move.frame, mean=warmed.walkers.x[warmed.walkers.logp.argmax()])
     for shrinkage in SHRINKAGES:
         density = _gaussian(replace(frame, scale=shrinkage * frame.scale))
         if candidate := _cycled(density, POINT, warmed, rng):
             return candidate
     raise ModelError(
-        f"The density is positive at {warmed.posterior.space.describe(frame.mean)} but at almost no "
+        f"The density is positive at {warmed.posterior.space.describe(frame.mean)} but at "
+        "almost no "
         "point near it. Write an equality constraint into the parameters, not into a Potential."
     )
 
@@ -92,7 +93,7 @@ def _cycled(density: Density, path: Path, warmed: WarmUp, rng: Rng) -> Candidate
 
 
 def _forecast(proposal: Proposal, warmed: WarmUp, rng: Rng) -> Forecast | None:
-    """Choose c, and bridge the trials and the walkers (Chib and Jeliazkov, 2005) for the evidence."""
+    """Choose c, and bridge trials and walkers (Chib and Jeliazkov, 2005) for the evidence."""
     x, log_h = proposal.draw(rng, TRIALS)
     log_ratios = warmed.posterior.log_density(x) - log_h
     log_ratios = log_ratios[np.isfinite(log_ratios)]

@@ -1,9 +1,9 @@
 """The audit of any kind of trial, by local moves on the true π.
 
-Exact draws stay exact under any valid kernel. So if walkers that start from draws of π drift to where
-W far exceeds c, the chain is missing mass there. They form a weighted ensemble (Huber and Kim, 1996):
-those that climb in W are split and share their mass, so that a rare region is soon crowded, and is
-still weighed without bias.
+Exact draws stay exact under any valid kernel. So if walkers that start from draws of π drift to
+where W far exceeds c, the chain is missing mass there. They form a weighted ensemble (Huber and
+Kim, 1996): those that climb in W are split and share their mass, so that a rare region is soon
+crowded, and is still weighed without bias.
 """
 
 from dataclasses import dataclass, field, replace

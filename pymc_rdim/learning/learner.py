@@ -28,7 +28,8 @@ _log = logging.getLogger(__name__)
 # The rounds take about this long for their own arithmetic, which grows with the coordinates.
 SECONDS, ROUNDS = 15.0, (3, 14)
 SECONDS_PER_COORDINATE, SECONDS_PER_PAIR = 0.02, 0.001
-DEAR_SECONDS = 2e-3  # Past this for a point, the thorough treatment of a hard posterior takes minutes.
+# Past this for a point, the thorough treatment of a hard posterior takes minutes.
+DEAR_SECONDS = 2e-3
 PROGRESS = 0.85  # A round counts as a gain if it cuts a cost to this share.
 NEARLY_GAUSSIAN = 2.0  # Trials per ESS, past which a posterior counts as hard.
 EVEN_TRIALS_PER_ESS = 1.6  # Under this, noisy trials have too little to teach.
@@ -238,7 +239,8 @@ class NoisyLearner(Learner):
     """The loop where log π is the log of an unbiased estimate (Andrieu and Roberts, 2009).
 
     The weights stay unbiased, so the families need no change. But noise keeps them uneven however
-    good h is, so a refit is kept only if new trials favour it, and rounds end when they stop gaining.
+    good h is, so a refit is kept only if new trials favour it, and rounds end when they stop
+    gaining.
 
     Parameters
     ----------

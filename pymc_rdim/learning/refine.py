@@ -159,7 +159,7 @@ def patch_around(outliers: Array, mode: StudentT) -> Mixture:
 
 
 def screened(candidate: Candidate, rng: Rng) -> Candidate:
-    """Thin a costly model's trials by a surrogate, if they come from a mixture and that saves calls."""
+    """Thin a costly model's trials by a surrogate, if they are a mixture's and that saves calls."""
     posterior, forecast, mixture = candidate.posterior, candidate.forecast, candidate.mixture
     if mixture is None or candidate.density is not mixture.density or not is_screenable(posterior):
         return candidate

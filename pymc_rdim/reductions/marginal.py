@@ -1,7 +1,8 @@
 """What the reductions share that integrate θ out, to leave the posterior of hyperparameters φ.
 
 Their envelope is h(φ) h(θ | φ). The integral may be approximate, and its small errors add up over a
-long θ. But one whole trial's W given φ is an unbiased estimate of π(φ), so the loop goes on with those.
+long θ. But one whole trial's W given φ is an unbiased estimate of π(φ), so the loop goes on with
+those.
 """
 
 import logging
@@ -46,7 +47,7 @@ TRIAL_FLOATS = 2**22
 
 
 def is_worth_integrating(posterior: Posterior) -> bool:
-    """Say whether to integrate θ out, which among few coordinates would not repay the user's calls."""
+    """Say whether to integrate θ out, which in few coordinates would not repay the user's calls."""
     return not posterior.runs_user_code or posterior.size > TEMPERED_SIZE
 
 
@@ -84,7 +85,7 @@ def across_the_prior(posterior: Posterior, x: Array, hyperparameters: Array, rng
 
 
 def across_the_fit(posterior: Posterior, inner: Candidate | None, rng: Rng) -> Array:
-    """Return rows of φ from its fit and beyond, where a fact that fails would have cut that short."""
+    """Return rows of φ from its fit and beyond, where a failing fact would have cut that short."""
     if inner is None:
         return np.empty((1, 0))
     return inner.posterior.space.rounded(_wide(inner).sample(rng, PROBES.at(posterior.cost)))

@@ -1,8 +1,8 @@
 """What a reduction is: a smaller or cheaper posterior, and a way back from its envelope.
 
-The fit finds an envelope for ``inner``, `lift`s it to trials for the whole, audits those on the true
-π, and has them priced. So a reduction that is wrong about the model can make a run slow, or miss
-mass, but not change the distribution that the chain leaves invariant.
+The fit finds an envelope for ``inner``, `lift`s it to trials for the whole, audits those on the
+true π, and has them priced. So a reduction that is wrong about the model can make a run slow, or
+miss mass, but not change the distribution that the chain leaves invariant.
 """
 
 from abc import ABC, abstractmethod

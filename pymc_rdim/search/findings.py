@@ -1,8 +1,8 @@
 """The search: from a start to a first mixture, and a first round of trials from it.
 
 Every searcher adds peaks to a survey. The first mixture is then, in order of preference, Laplace's
-approximations at those peaks, or a fit to walkers that were tempered from the prior. The narrow peaks
-of a rugged landscape, which tempering would lose, are filled with walkers of their own.
+approximations at those peaks, or a fit to walkers that were tempered from the prior. The narrow
+peaks of a rugged landscape, which tempering would lose, are filled with walkers of their own.
 """
 
 from collections.abc import Callable, Sequence

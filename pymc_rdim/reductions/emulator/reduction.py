@@ -2,7 +2,8 @@
 
 A subject's result depends only on its own few arguments, so one regression serves under any
 hyperparameters and noise level. With those *emulators* (Sacks and others, 1989) in place of the
-calls, the model is cheap and has a gradient, and is fitted like any other. True calls weigh its trials.
+calls, the model is cheap and has a gradient, and is fitted like any other. True calls weigh its
+trials.
 """
 
 import logging

@@ -1,7 +1,8 @@
 """Integrating a hierarchy's groups out one by one, for the envelope h(φ) ∏ h(θⱼ | φ).
 
-Given φ the groups are independent, so π(φ) is a product of small integrals, each by Laplace's method
-(Tierney and Kadane, 1986). Once φ is fitted, each group's centre and scale are regressed on it.
+Given φ the groups are independent, so π(φ) is a product of small integrals, each by Laplace's
+method (Tierney and Kadane, 1986). Once φ is fitted, each group's centre and scale are regressed on
+it.
 """
 
 from dataclasses import dataclass, replace

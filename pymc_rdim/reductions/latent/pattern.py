@@ -1,7 +1,7 @@
 """Where the quadratics and Q(φ) are nonzero, over the whole range of φ.
 
-The pattern is read at one φ. At others it is tested: the entries that it names must give Q's product
-with a random vector. Where they do not, that φ's pattern is added.
+The pattern is read at one φ. At others it is tested: the entries that it names must give Q's
+product with a random vector. Where they do not, that φ's pattern is added.
 """
 
 import logging
@@ -82,7 +82,7 @@ class Curvature:
         return best
 
     def holds(self, layout: Layout, phi: Array, rng: Rng, scale: Array | float = 1.0) -> bool:
-        """Say whether Q has no entry outside a layout's pattern at this φ, if it is finite there."""
+        """Say whether Q keeps within a layout's pattern at this φ, if it is finite there."""
         sparsity, size = layout.sparsity, len(self.latent)
         if len(sparsity.rows) == size * (size + 1) // 2:
             return True

@@ -1,8 +1,8 @@
 """Integrating out a latent field: crossed effects, walks, splines, Gaussian processes and the like.
 
 With h(θ | φ) = N(m(φ), Q(φ)⁻¹), the inner posterior is π(φ, m) / h(m | φ), as in Rue, Martino and
-Chopin (2009). That is exact if the model is Gaussian given φ. Otherwise a variational bound takes its
-place, and annealed paths remove what error the Gaussian leaves.
+Chopin (2009). That is exact if the model is Gaussian given φ. Otherwise a variational bound takes
+its place, and annealed paths remove what error the Gaussian leaves.
 """
 
 import logging

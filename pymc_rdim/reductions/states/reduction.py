@@ -1,7 +1,8 @@
 """Summing out labels, hidden Markov states and vectors of counts.
 
 Given φ, the log density is a term for each state, or for each state and the one before it. So
-π(φ) is a product of sums, or the forward algorithm's (Baum and others, 1970), and θ is drawn exactly.
+π(φ) is a product of sums, or the forward algorithm's (Baum and others, 1970), and θ is drawn
+exactly.
 """
 
 from collections.abc import Iterator
@@ -124,7 +125,7 @@ def _vectors(posterior: Posterior, x: Array) -> Iterator[tuple[Array, Array]]:
 
 
 def _read(posterior: Posterior, x: Array, members: Array, levels: Array) -> States | None:
-    """Find which terms each state touches at these points; None unless they form a chain at most."""
+    """Find which terms each state touches at these points; None unless at most a chain."""
     if not 2 <= len(levels) <= MAX_TABLES:
         return None
     present = (np.rint(x[:, members])[:, :, None] == levels).all(axis=3).argmax(axis=2)

@@ -1,7 +1,8 @@
 """Fitting one labelling of a posterior, with each phase's circle cut where there is least mass.
 
 K exchangeable labels give every mode K! copies (Stephens, 2000). The inner posterior holds only the
-ordered one, times K!, so its weights are those of the whole, and its trials are relabelled at random.
+ordered one, times K!, so its weights are those of the whole, and its trials are relabelled at
+random.
 """
 
 from dataclasses import dataclass, replace
@@ -28,8 +29,8 @@ from pymc_rdim.search.walkers.tuner import frame_of
 
 CUTS, KERNEL_CONCENTRATION = 128, 3  # Places on a circle, and the von Mises kernel that rates them.
 TIGHTER = 0.6  # Two phases are combined if that cuts one's variance to this share.
-# Local moves cannot pass between labellings, so a higher c must reach what the rounds left. It rises
-# by a factor in this range, and by more the nearer the inner fit is to being poor.
+# Local moves cannot pass between labellings, so a higher c must reach what the rounds left. It
+# rises by a factor in this range, and by more the nearer the inner fit is to being poor.
 RISES, RISE_WHEN_POOR = (1.5, 5.0), 4.0
 
 

@@ -1,7 +1,7 @@
 """Moving a population through powers of π (Del Moral, Doucet and Jasra, 2006).
 
-At the power β the target is π^β, times the rough prior to the power 1 − β while β is under one. Each
-stage goes as far as leaves half of the walkers effective, resamples them, and moves them.
+At the power β the target is π^β, times the rough prior to the power 1 − β while β is under one.
+Each stage goes as far as leaves half of the walkers effective, resamples them, and moves them.
 """
 
 from collections.abc import Iterator
