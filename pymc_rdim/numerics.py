@@ -1,5 +1,6 @@
 """Small array helpers that every layer uses."""
 
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from math import lgamma, log, pi
@@ -28,6 +29,17 @@ def log_student(squared_radius: Array, df: float, size: int) -> Array:
     """Return the standard Student-t log density at a squared distance from the centre."""
     constant = lgamma((df + size) / 2) - lgamma(df / 2) - size / 2 * log(df * pi)
     return constant - (df + size) / 2 * np.log(1 + squared_radius / df)
+
+
+def row_blocks(count: int, floats_per_row: int, most_floats: int) -> list[slice]:
+    """Split rows into blocks that hold no more than so many floats, or else one row each."""
+    step = max(1, most_floats // floats_per_row)
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def in_blocks(run: Callable[[slice], Sequence[Array]], blocks: Iterable[slice]) -> list[Array]:
+    """Run a function on each block of rows, and join each of its results."""
+    return [np.concatenate(column) for column in zip(*map(run, blocks), strict=True)]
 
 
 def normalise(log_weights: Array) -> Array:

@@ -1,7 +1,6 @@
 """Densities h(φ) h(θ | φ), of hyperparameters φ and the many other coordinates θ."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +10,7 @@ from pymc_rdim.exact.paths import Paths
 from pymc_rdim.exact.proposals import POINT, Density, Path
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.exact.target.rough_prior import Independent
-from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.numerics import Array, Rng, in_blocks, row_blocks
 from pymc_rdim.storage import stored
 
 BLOCK_FLOATS = 2**21  # Rows are taken so many at a time that they need about this much memory.
@@ -150,10 +149,9 @@ class Conditioned(Density):
     def __str__(self) -> str:
         return type(self.conditional).__name__
 
-    def blocks(self, count: int) -> Iterator[slice]:
+    def blocks(self, count: int) -> list[slice]:
         """Split rows into blocks that fit in memory."""
-        step = max(1, BLOCK_FLOATS // self.floats)
-        return (slice(start, start + step) for start in range(0, count, step))
+        return row_blocks(count, self.floats, BLOCK_FLOATS)
 
     def joined(self, phi: Array, latent: Array) -> Array:
         """Return whole rows."""
@@ -178,8 +176,8 @@ class Conditioned(Density):
         if self._stand_in is not None:
             latent = self._stand_in.sample(rng, len(phi))
             return self.joined(phi, latent), self._stand_in.log_density(latent)
-        drawn = [self.conditional.draw(rng, phi[rows]) for rows in self.blocks(len(phi))]
-        latent, log_h = (np.concatenate(column) for column in zip(*drawn, strict=True))
+        blocks = self.blocks(len(phi))
+        latent, log_h = in_blocks(lambda rows: self.conditional.draw(rng, phi[rows]), blocks)
         return self.joined(phi, latent), log_h
 
     def sample(self, rng: Rng, size: int) -> Array:

@@ -81,10 +81,7 @@ class Chain:
         accepted, log_probability = rejection.transition(
             current, kept.log_ratio, log_c, kept.log_uniform
         )
-        walkers = Walkers(
-            np.where(accepted[:, None], kept.x, walkers.x),
-            np.where(accepted, kept.logp, walkers.logp),
-        )
+        walkers = Walkers(kept.x, kept.logp).where(accepted, walkers)
         log_ratios = np.where(accepted, kept.log_ratio, current)
         return walkers, self._recorded(walkers, log_ratios, kept, accepted, log_probability) | {
             "rdim_walker": np.arange(len(accepted)),

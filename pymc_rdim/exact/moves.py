@@ -43,6 +43,13 @@ class Walkers(NamedTuple):
         """Return these rows."""
         return Walkers(self.x[rows], self.logp[rows])
 
+    def where(self, is_taken: Array, others: "Walkers") -> "Walkers":
+        """Return the marked rows of these, and the rest from the others."""
+        return Walkers(
+            np.where(is_taken[:, None], self.x, others.x),
+            np.where(is_taken, self.logp, others.logp),
+        )
+
 
 class Test(NamedTuple):
     """A Metropolis test's result for each walker, and the log of its ratio."""
@@ -78,9 +85,7 @@ def metropolis(
     accepted, log_ratio = involutive.transition(
         walkers.logp, logp, correction, -rng.standard_exponential(len(new))
     )
-    moved = Walkers(
-        np.where(accepted[:, None], new, walkers.x), np.where(accepted, logp, walkers.logp)
-    )
+    moved = Walkers(new, logp).where(accepted, walkers)
     return moved, Test(accepted, np.fmax(log_ratio, -np.inf))
 
 

@@ -8,7 +8,6 @@ from π by a fault. If it ends at y with the annealed importance weight w, the t
 which is exact for π whatever π̃ is. Where π̃ is zero no path can start, so a trial stays a point.
 """
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -19,7 +18,7 @@ from pymc_rdim.exact.kernels import hamiltonian, involutive
 from pymc_rdim.exact.moves import Move, Outcome, Walkers, metropolis
 from pymc_rdim.exact.proposals import Density, Path
 from pymc_rdim.exact.target.posterior import Posterior
-from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.numerics import Array, Rng, in_blocks
 from pymc_rdim.storage import stored
 
 # Seconds in one step, apart from the gradient.
@@ -46,7 +45,7 @@ class Field(Protocol):
     def floats(self) -> int:
         """The memory that one row takes."""
 
-    def blocks(self, count: int) -> Iterator[slice]:
+    def blocks(self, count: int) -> list[slice]:
         """Split rows into blocks that fit in memory."""
 
     def joined(self, phi: Array, latent: Array) -> Array:
@@ -95,11 +94,6 @@ class _Whitened:
         return self.log_h(z) + np.where(has_path, ends.residual - ends.log_weight, 0.0)
 
 
-def _in_blocks(field: Field, count: int, run: Callable[[slice], tuple[Array, ...]]) -> list[Array]:
-    columns = zip(*map(run, field.blocks(count)), strict=True)
-    return [np.concatenate(column) for column in columns]
-
-
 @dataclass(frozen=True)
 class Paths:
     """Trials that draw φ, then θ given φ, and then anneal θ if the path has any steps."""
@@ -146,7 +140,7 @@ class Paths:
             z = np.where(np.isfinite(ends.log_weight)[:, None], ends.z, start)
             return given.point(z), given.effective_log_h(z, ends), ends.acceptance
 
-        return _in_blocks(self.field, len(phi), run)
+        return in_blocks(run, self.field.blocks(len(phi)))
 
     def weigh(self, rng: Rng, x: Array) -> Array:
         """Return log h for states, by running a path backwards from each."""
@@ -160,7 +154,7 @@ class Paths:
             ends = hamiltonian.anneal_back(given.residual, z, self.steps, self.path.step_size, rng)
             return (given.effective_log_h(z, ends),)
 
-        return _in_blocks(self.field, len(x), run)[0] + self.field.log_marginal(phi)
+        return in_blocks(run, self.field.blocks(len(x)))[0] + self.field.log_marginal(phi)
 
 
 @stored("FieldMove", field=None)
@@ -202,7 +196,7 @@ class FieldMove(Move):
                 own, _ = metropolis(posterior, own, new.point(z), log_jacobian, rng)
             return *own, acceptance
 
-        x, logp, acceptance = _in_blocks(field, len(walkers.x), run)
+        x, logp, acceptance = in_blocks(run, field.blocks(len(walkers.x)))
         return Walkers(x, logp), Outcome(acceptance, np.zeros(len(x), bool))
 
     def _move_latent(

@@ -40,9 +40,8 @@ def assess(posterior: Posterior, density: Density, log_c: float | None, rng: Rng
     if not any(pool.add(density, int(count)) for _ in range(ATTEMPTS)):
         raise ModelError(
             f"None of {ATTEMPTS * count:,.0f} trials from the envelope has positive density, "
-            "so the "
-            "inner loop would keep nothing. Move the envelope to where the posterior is, or leave "
-            "envelope= out."
+            "so the inner loop would keep nothing. Move the envelope to where the posterior is, "
+            "or leave envelope= out."
         )
 
     def trials() -> Visits:

@@ -18,6 +18,7 @@ from pymc_rdim.learning.candidate import Candidate
 from pymc_rdim.learning.forecast import Forecast
 from pymc_rdim.learning.path_length import PILOT_POINTS, PathAim, choose_path
 from pymc_rdim.numerics import Rng, log_sum_exp
+from pymc_rdim.search.refusals import isolated_point_error
 from pymc_rdim.search.start import SearchReport, Start
 from pymc_rdim.search.walkers.warm_up import WarmUp, dispersed, warm_up
 
@@ -33,12 +34,7 @@ def with_local_moves(
     """Tune local moves, and choose the trials to cycle with them."""
     if poor is not None and not poor.allows_moves:
         return poor
-    # Trials weigh separate modes as local moves cannot, but few effective ones make a poor start.
-    is_useful = poor is not None and (
-        poor.search.modes > 1
-        or posterior.has_integers
-        or poor.forecast.autocorrelation_time < HOPELESS_TIME
-    )
+    is_useful = poor is not None and _is_useful(poor)
     posterior = poor.posterior if poor else posterior
     walkers = poor.draws if poor and is_useful else dispersed(posterior, start.points, rng)
     warmed = warm_up(posterior, walkers, rng)
@@ -52,6 +48,12 @@ def with_local_moves(
         min(priced, key=lambda c: c.forecast.trials_per_ess) if priced else _close_by(warmed, rng)
     )
     return replace(best, search=poor.search) if poor else best
+
+
+def _is_useful(poor: Candidate) -> bool:
+    """Trials weigh separate modes as moves cannot, but few effective ones make a poor start."""
+    has_modes = poor.search.modes > 1 or poor.posterior.has_integers
+    return has_modes or poor.forecast.autocorrelation_time < HOPELESS_TIME
 
 
 def _gaussian(frame: Ellipsoid) -> Conditioned:
@@ -75,11 +77,7 @@ def _close_by(warmed: WarmUp, rng: Rng) -> Candidate:
         density = _gaussian(replace(frame, scale=shrinkage * frame.scale))
         if candidate := _cycled(density, POINT, warmed, rng):
             return candidate
-    raise ModelError(
-        f"The density is positive at {warmed.posterior.space.describe(frame.mean)} but at "
-        "almost no "
-        "point near it. Write an equality constraint into the parameters, not into a Potential."
-    )
+    raise isolated_point_error(warmed.posterior, frame.mean)
 
 
 def _cycled(density: Density, path: Path, warmed: WarmUp, rng: Rng) -> Candidate | None:

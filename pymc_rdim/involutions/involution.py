@@ -10,7 +10,7 @@ from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_rdim.backend.graph import Simplifier, prepare, static_size
+from pymc_rdim.backend.graph import Simplifier, is_float, prepare, static_size
 from pymc_rdim.backend.program import Program
 from pymc_rdim.errors import ModelError
 from pymc_rdim.exact.kernels import involutive
@@ -261,7 +261,7 @@ def _copy(argument: Any) -> Any:
 
 def _close(old: Variable, new: Variable, back: Variable) -> Variable:
     """Compare up to rounding, which grows with the values that the round trip passed through."""
-    if not old.dtype.startswith("float"):
+    if not is_float(old):
         return pt.eq(old, back).all()
     eps = float(np.finfo(old.dtype).eps)
     tolerance = np.sqrt(eps) * (abs(old) + abs(new)) + ROUNDINGS * eps

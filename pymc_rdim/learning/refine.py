@@ -39,6 +39,13 @@ PARTS, OVERALL_ODDS, WIDENING, MOST_DF = 4, 0.3, 1.25, 5.0
 HEAVIEST, FARTHEST = 200, 10  # Of the heaviest trials, the farthest show where π may be improper.
 WORTH_SCREENING = 1.45  # Trials for an effective draw, under which a screen cannot pay.
 
+# A hard posterior is also explored by walkers that are tempered to these powers of π: an allowance,
+# and so many more for each of the first coordinates. They stop at these logs of W / c.
+POWERS, TEMPERED = (2.0, 0.45), Allowance(0.001, 40, 300)
+TEMPERED_PER_COORDINATE, COUNTED_COORDINATES = 12, 20
+TEMPERED_SWEEPS, TEMPERED_STAGES = (2, 4), (6, 12)
+FARTHEST_STRAY, FARTHEST_MEDIAN = 3 * SPLIT_RANGE[1], 2 * SPLIT_RANGE[1]
+
 
 def refine(findings: Findings, rng: Rng) -> Candidate:
     """Refit to rounds of trials until more would not pay, and an audit confirms the result."""
@@ -127,19 +134,18 @@ def steady_forecast(
     )
 
 
-POWERS = 2.0, 0.45
-TEMPERED = Allowance(0.001, 40, 300)
-
-
 def _tempered(learner: Learner, log_c: float, power: float, rng: Rng) -> Array:
+    """Return the places where walkers on their way to a power of π found W above c."""
     posterior, density = learner.posterior, learner.mixture.density
-    count = TEMPERED.at(posterior.cost) + 12 * min(posterior.size, 20)
+    count = TEMPERED.at(posterior.cost)
+    count += TEMPERED_PER_COORDINATE * min(posterior.size, COUNTED_COORDINATES)
     walkers, strays = learner.pool.draws(count, rng, least=count), []
-    stages = temper(posterior, walkers, (1, power), posterior.affordable_batches(2, 4), rng)
-    for walkers in islice(stages, posterior.affordable_batches(6, 12)):
+    sweeps = posterior.affordable_batches(*TEMPERED_SWEEPS)
+    stages = temper(posterior, walkers, (1, power), sweeps, rng)
+    for walkers in islice(stages, posterior.affordable_batches(*TEMPERED_STAGES)):
         log_weights = walkers.logp - density.log_density(walkers.x) - log_c
-        strays.append(walkers.x[(log_weights > 0) & (log_weights < 3 * SPLIT_RANGE[1])])
-        if np.median(log_weights) > 2 * SPLIT_RANGE[1]:
+        strays.append(walkers.x[(log_weights > 0) & (log_weights < FARTHEST_STRAY)])
+        if np.median(log_weights) > FARTHEST_MEDIAN:
             break
     return np.unique(np.concatenate(strays), axis=0)
 

@@ -18,6 +18,7 @@ from pymc_rdim.backend.graph import (
     calls_user_code,
     core_op,
     is_dense,
+    is_float,
     is_opaque,
     rebuilt,
 )
@@ -54,7 +55,7 @@ class GraphSubjects:
             not self._nodes
             or len(outputs) > len(self._nodes)
             or not all(is_dense(v) and None not in v.type.shape for v in inputs + outputs)
-            or not all(v.dtype.startswith("float") for v in outputs)
+            or not all(is_float(v) for v in outputs)
             or calls_user_code(inputs)
         ):
             return False

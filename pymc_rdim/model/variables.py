@@ -5,6 +5,7 @@ from typing import Any
 import pymc as pm
 from pytensor.graph.basic import Variable
 
+from pymc_rdim.backend.graph import is_float
 from pymc_rdim.errors import ModelError
 from pymc_rdim.model.priors.kinds import is_bart
 from pymc_rdim.model.priors.laws import has_point_mass, law_of
@@ -43,7 +44,7 @@ def _refuse_bart(model: pm.Model, rv: Variable) -> None:
 
 
 def _refuse_point_mass(model: pm.Model, rv: Variable) -> None:
-    if rv.dtype.startswith("float") and has_point_mass(law_of(model, rv)):
+    if is_float(rv) and has_point_mass(law_of(model, rv)):
         raise ModelError(
             f"{rv.name!r} is continuous but has a point mass, as a Censored, Hurdle or DiracDelta "
             "distribution does. No proposal lands on that point, so the draws would leave it out. "

@@ -5,6 +5,7 @@ from pytensor.graph.basic import Variable, equal_computations
 from pytensor.graph.traversal import walk
 from pytensor.tensor.elemwise import Elemwise
 
+from pymc_rdim.backend.graph import is_float
 from pymc_rdim.model.priors import laws
 from pymc_rdim.model.priors.laws import fixed_value, kind, names
 
@@ -23,21 +24,17 @@ def is_misderived(law: Variable) -> bool:
     return any(fault(law) for fault in faults)
 
 
-def _is_real(value: Variable) -> bool:
-    return value.dtype.startswith("float")
-
-
 def _transforms_a_point_mass(law: Variable) -> bool:
     """PyMC takes every real value for continuous, and so gives a point mass a Jacobian."""
     is_choice = kind(law) == "Switch" and not laws.is_random(law.owner.inputs[0])
     if kind(law) in _KEEP_POINT_MASSES or laws.is_derived(law) or is_choice:
         return False
-    return any(_is_real(part) and laws.has_point_mass(part) for part in laws.parts(law))
+    return any(is_float(part) and laws.has_point_mass(part) for part in laws.parts(law))
 
 
 def _adds_mass_to_density(law: Variable) -> bool:
     """Say whether a mixture may add one component's point mass to another's density."""
-    if kind(law) != "MixtureRV" or not _is_real(law):
+    if kind(law) != "MixtureRV" or not is_float(law):
         return False
     parts = laws.parts(law)
     if all(kind(part) == "CensoredRV" for part in parts):
@@ -59,7 +56,7 @@ def _is_elementwise(law: Variable) -> bool:
 
 def _splits_an_integer(law: Variable) -> bool:
     """Say whether a count has a bound that may be a fraction."""
-    if kind(law) not in ("TruncatedRV", "Clip") or _is_real(count := laws.parts(law)[0]):
+    if kind(law) not in ("TruncatedRV", "Clip") or is_float(count := laws.parts(law)[0]):
         return False
     # PyMC knows a count, whose lower bound it must include, only by a signed dtype.
     return not count.dtype.startswith("int") or not all(map(_is_whole, law.owner.inputs[-2:]))
@@ -67,10 +64,10 @@ def _splits_an_integer(law: Variable) -> bool:
 
 def _is_whole(value: Variable) -> bool:
     def passes_on(v: Variable) -> bool:
-        return _is_real(v) and v.owner is not None and kind(v) in _KEEP_WHOLE
+        return is_float(v) and v.owner is not None and kind(v) in _KEEP_WHOLE
 
     def is_whole_itself(v: Variable) -> bool:
-        if not _is_real(v) or (v.owner is not None and kind(v) in laws.ROUNDING):
+        if not is_float(v) or (v.owner is not None and kind(v) in laws.ROUNDING):
             return True
         return (fixed := fixed_value(v)) is not None and bool(np.all(fixed == np.floor(fixed)))
 

@@ -19,7 +19,7 @@ from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import graph_inputs, toposort
 from pytensor.tensor.shape import Shape, Shape_i
 
-from pymc_rdim.backend.graph import all_nodes, core_op, is_dense
+from pymc_rdim.backend.graph import all_nodes, core_op, is_dense, is_float
 from pymc_rdim.model.priors import laws
 from pymc_rdim.model.priors.laws import fixed_value, kind, names
 
@@ -203,7 +203,7 @@ class _Prover:
         elif not self._assumed.isdisjoint(operands):
             self._assumed.add(value)
             # An index or a condition decides whether a NaN gets through.
-            self.unproved += [v for v in operands if not v.dtype.startswith("float")]
+            self.unproved += [v for v in operands if not is_float(v)]
         return facts | REAL
 
     def _is_share(self, value: Variable) -> bool:
@@ -216,7 +216,7 @@ class _Prover:
         return is_term and all(Fact.NONNEGATIVE in self.facts(term) for term in terms)
 
     def _of_parent(self, rv: Variable) -> Fact:
-        if not rv.dtype.startswith("float"):
+        if not is_float(rv):
             return _OF_COUNT.get(kind(rv), REAL)
         facts = REAL | Fact.NONZERO | Fact.SMOOTH
         for step in laws.steps_of(self._model.rvs_to_transforms[rv])[:1]:
@@ -265,7 +265,7 @@ def _of(value: Variable, operands: Sequence[Fact]) -> Fact:
         return Fact.NOTHING
     if name == "Softmax" and core_op(value.owner).axis in _last_axis(value):
         facts |= SIMPLEX
-    is_smooth = Fact.SMOOTH in common and name not in _STEPPED and value.dtype.startswith("float")
+    is_smooth = Fact.SMOOTH in common and name not in _STEPPED and is_float(value)
     facts &= ~(Fact.FIXED | Fact.SMOOTH)
     return facts | Fact.SMOOTH if is_smooth and facts else facts
 
@@ -320,7 +320,7 @@ def _of_clipped(value: Variable, operands: Sequence[Fact]) -> Fact:
 
 
 def _of_cast(value: Variable, operands: Sequence[Fact]) -> Fact:
-    return operands[0] if value.dtype.startswith("float") else operands[0] & ZERO_TO_ONE
+    return operands[0] if is_float(value) else operands[0] & ZERO_TO_ONE
 
 
 def _of_magnitude(value: Variable, operands: Sequence[Fact]) -> Fact:

@@ -8,6 +8,7 @@ import numpy as np
 import pymc as pm
 from pytensor.graph.basic import Variable
 
+from pymc_rdim.backend.graph import is_float
 from pymc_rdim.model.priors import laws
 from pymc_rdim.model.priors.laws import fixed_value, kind, steps_of
 from pymc_rdim.normalising.constants import CONSTRAINED, Gap, log_constant
@@ -60,6 +61,6 @@ def _log_allowed(
     if _is_constrained(law):
         is_on_surface = len(steps) == 1 and is_default(steps[0], bare)
         return 0.0 if is_on_surface else Gap.UNKNOWN
-    is_real = law.dtype.startswith("float")
+    is_real = is_float(law)
     allowed = log_support_mass(law, shape, steps) if is_real or steps else log_in_dtype(bare, shape)
     return Gap.RESTRICTED if allowed is None else allowed

@@ -18,8 +18,8 @@ from pymc_rdim.densities.mixture import Mixture
 from pymc_rdim.densities.pool import Pool
 from pymc_rdim.densities.student.fit import robust_scale
 from pymc_rdim.errors import ModelError
-from pymc_rdim.exact.moves import Move, Walkers
-from pymc_rdim.exact.paths import Paths
+from pymc_rdim.exact.moves import Walkers
+from pymc_rdim.exact.paths import FieldMove, Paths
 from pymc_rdim.exact.proposals import POINT, Path
 from pymc_rdim.exact.target.posterior import USUAL_CALL_SECONDS, Posterior
 from pymc_rdim.exact.target.rough_prior import Independent
@@ -133,7 +133,7 @@ def price_marginal(
     found: Audit,
     rng: Rng,
     hedge: float = 0.0,
-    move: Move | None = None,
+    move: FieldMove | None = None,
     tail: Visits | None = None,
 ) -> Candidate | None:
     """Correct h(φ) by whole trials, and choose c.
@@ -142,7 +142,7 @@ def price_marginal(
     ----------
     hedge : float
         The odds at which h(φ) first gets wider tails.
-    move : Move, optional
+    move : FieldMove, optional
         To be cycled with the trials.
     tail : Visits, optional
         An audit's sample that is large enough to stand for the highest weights.
@@ -173,7 +173,7 @@ def price_marginal(
     pricing = Pricing(seconds, DRAW_FACTOR * DRAW_SECONDS, MARGIN)
     worth = effective_size(trials.mass)
     if move is not None:
-        moving = seconds + getattr(move, "steps", 0) * paths.step_cost
+        moving = seconds + move.steps * paths.step_cost
         pricing = replace(pricing, draw_seconds=pricing.draw_seconds + moving, is_cycled=True)
         worth *= CYCLED_WORTH
     forecast = choose_constant(trials, log_evidence, pricing).resting_on(worth)

@@ -148,15 +148,10 @@ def diagnose(idata: Any) -> Diagnosis:
     moves, posterior = statistics.read(idata, "involutive_"), PosteriorGroup(idata)
     has_rejection = not moves or statistics.read(idata, "rdim_")
     steps = statistics.read_rejection(idata) if has_rejection else []
-    found: dict[str, str] = {}
+    found = _step_problems(idata, steps, moves, posterior)
     notes: dict[str, str] = {}
     for stats in steps:
-        found |= rules.disagreement(stats) | rules.rejection_problems(stats, posterior)
         notes |= _rejection_notes(stats, posterior)
-    for stats in moves:
-        found |= rules.involutive_problems(stats)
-    for stats in statistics.read(idata, statistics.CROSSCHECK_FAILED):
-        found |= rules.crosscheck_problems(stats)
     # Draws that should be nearly independent are at fault if slow; a walk's only need time.
     is_independent = any(map(rules.is_whole, steps))
     least_ess = rules.MIN_ESS if is_independent else rules.MIN_ESS_FOR_MEANS
@@ -182,6 +177,19 @@ def diagnose(idata: Any) -> Diagnosis:
             notes |= _evidence_notes(evidence.reasons, found)
     summary = _summary(steps, moves)
     return Diagnosis(list(found.values()), summary, trusted, list(notes.values()), posterior)
+
+
+def _step_problems(
+    idata: Any, steps: list[Statistics], moves: list[Statistics], posterior: PosteriorGroup
+) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for stats in steps:
+        found |= rules.disagreement(stats) | rules.rejection_problems(stats, posterior)
+    for stats in moves:
+        found |= rules.involutive_problems(stats)
+    for stats in statistics.read(idata, statistics.CROSSCHECK_FAILED):
+        found |= rules.crosscheck_problems(stats)
+    return found
 
 
 def _rejection_notes(stats: Statistics, posterior: PosteriorGroup) -> dict[str, str]:

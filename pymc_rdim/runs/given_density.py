@@ -10,6 +10,7 @@ from pymc.distributions.shape_utils import change_dist_size
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
+from pymc_rdim.backend.graph import is_float
 from pymc_rdim.errors import ModelError
 from pymc_rdim.exact.proposals import Density
 from pymc_rdim.model.draws import drawer, shape_of
@@ -47,7 +48,7 @@ class _FromPyMC:
             core = len(own_shape) - getattr(dist.owner.op, "ndim_supp", 0)
             _require_shape(name, own_shape, shape, own_shape[core:])
             dist = change_dist_size(dist, shape[: len(shape) - len(own_shape) + core])
-        self.is_discrete = not dist.dtype.startswith("float")
+        self.is_discrete = not is_float(dist)
         self.sample = drawer(dist)
         value = pt.tensor(dtype=dist.dtype, shape=shape)
         logp = {f"the envelope's log density for {name!r}": pm.logp(dist, value).sum()}
@@ -124,7 +125,7 @@ class _Factor:
                 f"The envelope for {name!r} must be a PyMC .dist() or a frozen SciPy distribution, "
                 f"such as scipy.stats.t(4, 0, 1), not {dist!r}."
             )
-        if self.dist.is_discrete == variable.dtype.startswith("float"):
+        if self.dist.is_discrete == is_float(variable):
             kind = "continuous" if self.dist.is_discrete else "discrete"
             raise ModelError(f"{name!r} is {kind}, so its envelope must be {kind} too.")
 

@@ -30,7 +30,7 @@ def check_repeatable(target: Target, posterior: Posterior, x: Array) -> None:
 
 def _check_deterministic(target: Target, posterior: Posterior, x: Array, logp: float) -> None:
     resolution = posterior.space.resolution
-    nudge = NUDGE * resolution * (np.abs(x) + posterior.rough_prior.scale / 100)
+    nudge = NUDGE * posterior.rounding_error(x)
     # A nudge does not change an integer, so recall would hide the noise.
     with target.evaluator.forgetting() if posterior.has_integers else nullcontext():
         again = posterior.log_density(x + np.outer([1, -1], nudge))

@@ -14,7 +14,6 @@ from pymc_rdim.densities.defensive import DefensiveMixture
 from pymc_rdim.densities.mixture import Mixture
 from pymc_rdim.densities.pool import Pool
 from pymc_rdim.densities.student.density import StudentT
-from pymc_rdim.errors import ModelError
 from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.numerics import Array, Rng, normalise
@@ -24,7 +23,7 @@ from pymc_rdim.search.peaks.rugged import scan_rugged
 from pymc_rdim.search.peaks.survey import Peak, Survey, heavy_among
 from pymc_rdim.search.peaks.waves import climb_from_starts, follow_partial_hints, probe_in_waves
 from pymc_rdim.search.probes import first_probes
-from pymc_rdim.search.refusals import refuse_improper
+from pymc_rdim.search.refusals import isolated_point_error, refuse_improper
 from pymc_rdim.search.spikes import find_spikes
 from pymc_rdim.search.start import Findings, SearchReport, Start
 from pymc_rdim.search.walkers.settling import fill_peaks, seed_peaks
@@ -39,9 +38,8 @@ SEARCHERS: tuple[Callable[[Survey, Rng], None], ...] = (
 )
 
 SEEDS = 8  # The best probes join the tempered walkers, in case few others have positive density.
-EVEN_SHARE = (
-    0.1  # Of a mixture of peaks, this much is shared evenly, as Laplace's masses are rough.
-)
+# Of a mixture of peaks, this much is shared evenly, as Laplace's masses are rough.
+EVEN_SHARE = 0.1
 PEAK_ODDS = 0.4  # Of the peaks against a fit to tempered walkers.
 HELD_SCALE = 0.3  # The least spread of an integer around a peak that was found with it held.
 # A hint or a peak is neglected if it is nearly as high as the trials, and π/h is this much above
@@ -125,10 +123,7 @@ def _by_tempering(survey: Survey, laplace: Mixture | None, rng: Rng) -> Findings
         report = replace(report, modes=len(modes.components))
     mixture, pool = _with_head_start(core, modes, survey.start), Pool(posterior, rng)
     if not pool.add(mixture.density, 2 * first_round(posterior, mixture)):
-        raise ModelError(
-            f"The density is positive at {posterior.space.describe(seeds[0])} but at almost no "
-            "point near it. Write an equality constraint into the parameters, not into a Potential."
-        )
+        raise isolated_point_error(posterior, seeds[0])
     if (patch := _around_neglected(survey, mixture, pool)) is not None:
         mixture = mixture.patched(patch)
         pool.add(patch, first_round(posterior, mixture))

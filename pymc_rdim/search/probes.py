@@ -51,7 +51,7 @@ def first_probes(posterior: Posterior, starts: Array, rng: Rng) -> Walkers:
         more = [near + spread * rng.standard_normal(near.shape), scatter(posterior, rng, count)]
         probes = Walkers.at(posterior, np.concatenate([starts, *more]))
     raise ModelError(
-        f"The log density is -inf or NaN at the initial point "
+        "The log density is -inf or NaN at the initial point "
         f"({posterior.space.describe(starts[0])}) "
         "and at thousands of points around it. Check the model with model.debug(), or give an "
         "initval where the density is positive."

@@ -75,6 +75,14 @@ def _level_rays(posterior: Posterior, x: Array, rays: Array, horizon: Array) -> 
     return rays
 
 
+def isolated_point_error(posterior: Posterior, x: Array) -> ModelError:
+    """Return the error for a point of positive density around which no trial has any."""
+    return ModelError(
+        f"The density is positive at {posterior.space.describe(x)} but at almost no point near "
+        "it. Write an equality constraint into the parameters, not into a Potential."
+    )
+
+
 def refuse_uncovered(posterior: Posterior, density: Density, rng: Rng) -> None:
     """Raise if h is zero somewhere that π is not: along each coordinate, or over the prior."""
     draws = density.sample(rng, DRAWS)

@@ -108,7 +108,7 @@ class RejectionIndependenceMH(Step):
         blocked: bool = True,
     ) -> None:
         self._options, self._initvals = checked_options(envelope, log_c, effort), initvals
-        self._given, self._log_c = self._options.envelope, self._options.log_c
+        self._given = self._options.envelope
         self._executor, self._progressbar = executor, progressbar
         self._wants_executor = executor is not None
         self._configure(vars, model, rng, initial_point, compile_kwargs)

@@ -113,9 +113,13 @@ class Posterior:
             gradient = np.where(is_finite, gradient, 0)
         return np.fmax(logp, -np.inf), gradient
 
+    def rounding_error(self, x: Array) -> Array:
+        """Return the least change in each coordinate that the model would notice, even at zero."""
+        return self.space.resolution * (np.abs(x) + self.rough_prior.scale / 100)
+
     def estimates(self, x: Array, count: int) -> Array:
         """Return new estimates of a noisy log π, of shape (row, count)."""
-        nudges = NUDGE * self.space.resolution * (np.abs(x) + self.rough_prior.scale / 100)
+        nudges = NUDGE * self.rounding_error(x)
         near = x[:, None] + np.arange(1, count + 1)[:, None] * nudges[:, None]
         return self.log_density(near.reshape(-1, self.size)).reshape(len(x), count)
 

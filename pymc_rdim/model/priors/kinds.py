@@ -6,7 +6,7 @@ import pymc as pm
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
-from pymc_rdim.backend.graph import lower_dims
+from pymc_rdim.backend.graph import is_float, lower_dims
 from pymc_rdim.model.priors import laws
 
 FLAT = ("FlatRV", "HalfFlatRV")
@@ -72,4 +72,4 @@ def is_hierarchical(model: pm.Model, variables: Sequence[Variable]) -> bool:
 def counts_with_an_integer(model: pm.Model, rv: Variable) -> bool:
     """Say whether an integer's prior depends on another, which may then be its bound or total."""
     free = [parent for parent in laws.parents(model, rv) if parent in model.free_RVs]
-    return not rv.dtype.startswith("float") and any("float" not in v.dtype for v in free)
+    return not is_float(rv) and not all(map(is_float, free))

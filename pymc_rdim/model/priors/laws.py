@@ -13,7 +13,7 @@ from pytensor.graph.traversal import ancestors, graph_inputs, toposort, walk
 from pytensor.scan.op import Scan
 from pytensor.tensor.random.op import RNGConsumerOp
 
-from pymc_rdim.backend.graph import lower_dims, prepare
+from pymc_rdim.backend.graph import is_float, lower_dims, prepare
 
 _PACKAGES = ("pymc", "pytensor", "pymc_extras")
 ROUNDING = {"RoundHalfToEven", "RoundHalfAwayFromZero", "Floor", "Ceil", "Trunc", "Sign"}
@@ -158,7 +158,7 @@ def fixed_value(value: Variable) -> Any:
 
 def has_point_mass(law: Variable) -> bool:
     """Say whether some single value has positive probability."""
-    if not law.dtype.startswith("float") or not is_random(law):
+    if not is_float(law) or not is_random(law):
         return True
     name, inputs = kind(law), law.owner.inputs
     if name in ROUNDING or name in ("DiracDeltaRV", "_HurdleRV"):
@@ -170,7 +170,7 @@ def has_point_mass(law: Variable) -> bool:
         all_are_values = name in ("MakeVector", "Concat") or hasattr(law.owner.op, "axis")
         return any(map(has_point_mass, inputs if all_are_values else inputs[1:]))
     found = parts(law)
-    if continuous := [v for v in found if v.dtype.startswith("float")]:
+    if continuous := [v for v in found if is_float(v)]:
         return any(map(has_point_mass, continuous))
     return bool(found)
 

@@ -13,6 +13,7 @@ from math import comb
 
 import numpy as np
 
+from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.paths import Field, FieldMove
 from pymc_rdim.exact.proposals import POINT, Path
@@ -130,24 +131,28 @@ def _located(calls: _Calls, x: Array, rng: Rng) -> _Calls | None:
     return calls if error < USEFUL_ERROR else None
 
 
+def _frame(model: Posterior, x: Array) -> Ellipsoid:
+    return fit_frame(model, x, model.value_and_gradient(x)[1])
+
+
 def _moved(model: Posterior, x: Array, rng: Rng) -> Array:
     """Return the walkers' positions after each sweep of the last of some windows."""
     walkers, history = Walkers.at(model, x), [x]
-    tuner = Tuner(model, x, fit_frame(model, x, model.value_and_gradient(x)[1]))
+    tuner = Tuner(model, x, _frame(model, x))
     for _ in range(WINDOWS):
         recent = np.concatenate(history[-2:])
-        tuner.refit(recent, fit_frame(model, recent, model.value_and_gradient(recent)[1]))
+        tuner.refit(recent, _frame(model, recent))
         for _ in range(SWEEPS):
             walkers, _ = tuner.sweep(model, walkers, rng)
             history.append(walkers.x)
     return np.concatenate(history[-SWEEPS:])
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class _EmulatedLift(Lift):
     """A lift, with the true trials that its audit's walkers were drawn from."""
 
-    trials: Visits | None = None
+    trials: Visits
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,17 +178,14 @@ class Emulation(Reduction):
         draws = Walkers(x, logp).take(rng.permutation(resample(trials.mass, KEPT_DRAWS, rng)))
         # Leapfrog steps are valid under any force, so these moves leave the true π invariant.
         guided = replace(posterior, differentiate=inner.posterior.differentiate)
-        move = Tuner(
-            guided, draws.x, fit_frame(guided, draws.x, guided.value_and_gradient(draws.x)[1])
-        )
+        move = Tuner(guided, draws.x, _frame(guided, draws.x))
         plan = AuditPlan(draws, np.zeros(KEPT_DRAWS), move, AUDITED)
         log_evidence = float(log_sum_exp(log_ratios) - np.log(TRIALS))
-        return _EmulatedLift(guided, inner, density, plan, log_evidence, path, trials)
+        return _EmulatedLift(guided, inner, density, plan, log_evidence, path, trials=trials)
 
     def price(self, lift: Lift, found: Audit, rng: Rng) -> Candidate | None:
         """Choose c by the true trials."""
-        assert isinstance(lift, _EmulatedLift) and lift.trials is not None
-        assert lift.inner is not None
+        assert isinstance(lift, _EmulatedLift) and lift.inner is not None
         inner, draws = lift.inner, lift.audit_plan.walkers
         posterior = replace(lift.posterior, differentiate=self.posterior.differentiate)
         forecast = choose_constant(lift.trials, lift.log_evidence, Pricing(posterior.cost, 0.0))

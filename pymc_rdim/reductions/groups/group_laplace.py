@@ -14,7 +14,7 @@ import numpy as np
 
 from pymc_rdim.densities.basis.features import Regression
 from pymc_rdim.densities.basis.shapes import LOG_STRETCH, NODES, Shapes
-from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.numerics import Array, Rng, in_blocks, row_blocks
 from pymc_rdim.reductions.groups.density import Effects
 from pymc_rdim.reductions.groups.terms import Groups
 from pymc_rdim.search.peaks.stencil import Rises, stencil
@@ -45,14 +45,6 @@ TOTAL_TAIL_SHARE = 0.02  # Of a heavy tail, over all the effects. It is spent on
 
 # Fits targets of shape (..., row), with a precision for each row.
 Regress = Callable[[Array, Array | float], Regression]
-
-
-def _in_blocks(
-    function: Callable[[Array], tuple[Array, ...]], phi: Array, size: int
-) -> list[Array]:
-    step = max(1, BLOCK_FLOATS // size)
-    results = [function(phi[i : i + step]) for i in range(0, len(phi), step)]
-    return [np.concatenate(column) for column in zip(*results, strict=True)]
 
 
 class GroupLaplace:
@@ -91,12 +83,11 @@ class GroupLaplace:
 
     def log_marginal(self, phi: Array) -> Array:
         """Return the approximate log density of each row of φ."""
+        sums = [self._solve(phi[rows])[2].sum(axis=1) for rows in self._blocks(phi)]
+        return np.concatenate(sums)
 
-        def summed(rows: Array) -> tuple[Array]:
-            _, _, log_masses = self._solve(rows)
-            return (log_masses.sum(axis=1),)
-
-        return _in_blocks(summed, phi, self.groups.members.size)[0]
+    def _blocks(self, phi: Array) -> list[slice]:
+        return row_blocks(len(phi), self.groups.members.size, BLOCK_FLOATS)
 
     def conditional(
         self, design: Array, centre: Array, regress: Regress, rng: Rng
@@ -106,7 +97,8 @@ class GroupLaplace:
         typical = self._solve(centre[None])
         if not self._is_unimodal(centre, *typical, rng):
             return None
-        locations, frames, log_masses = _in_blocks(self._solve, design, self.groups.members.size)
+        blocks = self._blocks(design)
+        locations, frames, log_masses = in_blocks(lambda rows: self._solve(design[rows]), blocks)
         diagonal, lower = np.einsum("rgaa->agr", frames), np.tril_indices(self._effects, -1)
         weights = np.where(np.isfinite(log_masses).all(axis=1), 1.0, 0.0)
         # Groups shrink alike, so one precision for each φ serves all.

@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from pymc_rdim.exact.target.posterior import Posterior
-from pymc_rdim.numerics import Array, Rng
+from pymc_rdim.numerics import Array, Rng, row_blocks
 from pymc_rdim.reductions.marginal import across_the_prior
 from pymc_rdim.reductions.terms import NOBODY, collector, owners, possible
 
@@ -44,8 +44,8 @@ class Groups:
         assert self.posterior.structure is not None
         x, terms = np.empty((len(phi), self.posterior.size)), self.posterior.structure.terms
         x[:, self.hyperparameters], x[:, self.members.T] = phi, effects
-        step = max(1, BLOCK_FLOATS // len(self.owner))
-        parts = [self._collector @ terms(x[i : i + step]).T for i in range(0, len(x), step)]
+        blocks = row_blocks(len(x), len(self.owner), BLOCK_FLOATS)
+        parts = [self._collector @ terms(x[rows]).T for rows in blocks]
         return np.fmax(np.concatenate(parts, axis=1).T, -np.inf)
 
     def hold_at(self, x: Array, rng: Rng) -> bool:

@@ -119,11 +119,11 @@ def _prepare(posterior: Posterior, start: Start, split: Split, rng: Rng) -> Redu
     return LatentField(posterior, inner, start, fit, curvature, regional, path)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class _FieldLift(Lift):
     """A lift, with the estimates of log π(φ) that its audit's first walkers gave."""
 
-    estimates: Array | None = None
+    estimates: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +165,7 @@ class LatentField(Reduction):
             recorded=density.hyperparameters,
         )
         return _FieldLift(
-            posterior, inner, density, plan, log_sum_exp(log_mass), self.path, estimates
+            posterior, inner, density, plan, log_sum_exp(log_mass), self.path, estimates=estimates
         )
 
     def price(self, lift: Lift, found: Audit, rng: Rng) -> Candidate | None:
@@ -228,7 +228,7 @@ def _stuck(found: Audit) -> Array:
 
 def _resumed(bound: Posterior, lift: Lift, rng: Rng) -> Findings:
     """Go on from the last fit of φ, on a new bound less its error against the audit's estimates."""
-    assert isinstance(lift, _FieldLift) and lift.inner is not None and lift.estimates is not None
+    assert isinstance(lift, _FieldLift) and lift.inner is not None
     mixture, phi = lift.inner.learned[0], lift.audit_plan.walkers.x[:, lift.audit_plan.recorded]
     mode, errors = mixture.main_mode, lift.estimates - bound.log_density(phi)
     phi, errors = phi[np.isfinite(errors)], errors[np.isfinite(errors)]

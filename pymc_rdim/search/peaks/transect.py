@@ -109,7 +109,7 @@ class Transect:
         strata = (np.arange(count) + rng.random(count)) / count
         even = np.interp(self.wiggles[0] + strata * np.ptp(self.wiggles), self.wiggles, self.grid)
         x[:, self.column] = np.where(rng.random(count) < PRIOR_SHARE, draws[:, self.column], even)
-        return Walkers(x, self.posterior.log_density(x))
+        return Walkers.at(self.posterior, x)
 
     def _best_steps(self, racers: Walkers, tries: int, rng: Rng) -> Walkers:
         """Try so many random steps from each racer, and take the best if it is uphill."""

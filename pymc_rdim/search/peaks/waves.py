@@ -136,7 +136,7 @@ def _probes(survey: Survey, count: int, rng: Rng) -> Walkers:
     """Evaluate so many points over the prior, and some more near the known modes."""
     scattered = scatter(survey.posterior, rng, count)
     x = np.concatenate([scattered, near_modes(survey, rng, count // SCATTERED_PER_NEAR)])
-    return Walkers(x, survey.posterior.log_density(x))
+    return Walkers.at(survey.posterior, x)
 
 
 def _climb_from(survey: Survey, probes: Walkers, rng: Rng) -> list[Peak]:

@@ -139,7 +139,7 @@ def settle(
     counts, size = np.array([len(x) for x in starts]), posterior.size
     group, first = np.repeat(np.arange(len(starts)), counts), np.cumsum(counts) - counts
     distinct, rows = np.unique(np.concatenate(starts), axis=0, return_inverse=True)
-    walkers = Walkers(distinct, posterior.log_density(distinct)).take(rows)
+    walkers = Walkers.at(posterior, distinct).take(rows)
     roots = np.array(frames)[group]
     for sweep in range(sweeps):
         partners = first[group] + rng.integers(counts[group], size=(2, len(group)))
