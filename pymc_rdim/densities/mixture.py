@@ -25,7 +25,7 @@ class Mixture(Density):
         """Combine weighted densities, with nested mixtures flattened and the weights normalised."""
         weights: dict[Density, float] = {}
         for weight, part in parts:
-            inner = part.parts() if isinstance(part, Mixture) else [(1.0, part)]
+            inner = part.parts() if type(part) is Mixture else [(1.0, part)]
             for share, component in inner:
                 if weight * share > 0:
                     weights[component] = weights.get(component, 0.0) + weight * share

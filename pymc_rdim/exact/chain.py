@@ -71,6 +71,16 @@ class Chain:
         self._ready = [{name: values[count:] for name, values in joined.items()}]
         return {name: values[:count] for name, values in joined.items()}
 
+    def few_draws(self, count: int, burn_in: int) -> Walkers:
+        """Return about this many draws of a new chain, without running a whole block."""
+        if self._move is None:
+            draws = self._by_trials(burn_in + count, 0)
+            return Walkers(draws["x"][burn_in:], draws["lp"][burn_in:])
+        rounds = [self._settled(self._move)]
+        while len(rounds) * len(rounds[0].x) < count:
+            rounds.append(self.cycle(self._move, rounds[-1])[0])
+        return Walkers.joined(rounds)
+
     def cycle(self, move: Move, walkers: Walkers) -> tuple[Walkers, Draws]:
         """Make the local moves, and then offer each walker a trial."""
         outcomes, log_c = [], self._loop.log_c
@@ -101,7 +111,7 @@ class Chain:
         """Run a chain with no move. With no state yet, its first trial is accepted outright."""
         kept, log_c = self._trials.take(count, later), self._loop.log_c
         start = self._walkers or Walkers(kept.x[:1], kept.logp[:1])
-        held = Walkers(np.vstack([start.x, kept.x]), np.r_[start.logp, kept.logp])
+        held = Walkers.joined([start, Walkers(kept.x, kept.logp)])
         log_ratios = np.r_[self._log_ratio, kept.log_ratio]
         states = rejection.transitions(log_ratios, log_c, kept.log_uniform)
         before, after = states[:-1], states[1:]

@@ -39,6 +39,11 @@ class Walkers(NamedTuple):
         """Evaluate π at some points."""
         return cls(x, posterior.log_density(x))
 
+    @classmethod
+    def joined(cls, parts: "list[Walkers]") -> "Walkers":
+        """Put batches together."""
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
     def take(self, rows: Array | slice) -> "Walkers":
         """Return these rows."""
         return Walkers(self.x[rows], self.logp[rows])
@@ -51,7 +56,7 @@ class Walkers(NamedTuple):
         )
 
 
-class Test(NamedTuple):
+class Decision(NamedTuple):
     """A Metropolis test's result for each walker, and the log of its ratio."""
 
     accepted: Array
@@ -78,7 +83,7 @@ def first_stride(size: int) -> float:
 
 def metropolis(
     posterior: Posterior, walkers: Walkers, new: Array, correction: Array | float, rng: Rng
-) -> tuple[Walkers, Test]:
+) -> tuple[Walkers, Decision]:
     """Move each walker to its proposed point, or leave it."""
     new = posterior.space.rounded(new)
     logp = posterior.log_density(new)
@@ -86,7 +91,7 @@ def metropolis(
         walkers.logp, logp, correction, -rng.standard_exponential(len(new))
     )
     moved = Walkers(new, logp).where(accepted, walkers)
-    return moved, Test(accepted, np.fmax(log_ratio, -np.inf))
+    return moved, Decision(accepted, np.fmax(log_ratio, -np.inf))
 
 
 class Move(ABC):
@@ -164,16 +169,16 @@ class LocalMove(Move):
         for kind, (propose, *_) in enumerate(STEPS):
             if (rows := np.flatnonzero(kinds == kind)).size:
                 new[rows], correction[rows] = propose(posterior, self, walkers.x[rows], rng)
-        walkers, test = metropolis(posterior, walkers, new, correction, rng)
-        outcome = Outcome(test.probability, np.zeros(len(kinds), bool))
-        if (strides := test.probability[kinds == 0]).size:
+        walkers, decision = metropolis(posterior, walkers, new, correction, rng)
+        outcome = Outcome(decision.probability, np.zeros(len(kinds), bool))
+        if (strides := decision.probability[kinds == 0]).size:
             outcome = outcome._replace(stride_acceptance=strides.mean())
         if not self.duration:
             return walkers, outcome
         new, correction = _trajectory(posterior, self, walkers.x, rng)
-        walkers, test = metropolis(posterior, walkers, new, correction, rng)
-        diverged = (test.log_ratio < -DIVERGENT) & ~(correction > -DIVERGENT)
-        return walkers, outcome._replace(acceptance=test.probability, diverged=diverged)
+        walkers, decision = metropolis(posterior, walkers, new, correction, rng)
+        diverged = (decision.log_ratio < -DIVERGENT) & ~(correction > -DIVERGENT)
+        return walkers, outcome._replace(acceptance=decision.probability, diverged=diverged)
 
 
 # Each step below returns new points and their corrections. One that is the same on every turn of an

@@ -208,5 +208,5 @@ class FieldMove(Move):
             given.residual, z, powers, self.step_size, rng
         )
         correction = (residuals[0] + given.log_h(z)) - (residuals[-1] + given.log_h(end))
-        moved, test = metropolis(posterior, walkers, given.point(end), correction, rng)
-        return moved, np.where(test.accepted[:, None], end, z), acceptance
+        moved, decision = metropolis(posterior, walkers, given.point(end), correction, rng)
+        return moved, np.where(decision.accepted[:, None], end, z), acceptance

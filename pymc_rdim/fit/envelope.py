@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pymc_rdim.densities.local_fits import LocalFitMoves, LocalFits
 from pymc_rdim.exact import proposals
 from pymc_rdim.exact.chain import Chain
 from pymc_rdim.exact.moves import Move
@@ -23,7 +24,7 @@ from pymc_rdim.search.start import Status
 from pymc_rdim.storage import decode, encode, stored
 
 FORMAT = "pymc_rdim envelope"
-VERSION = 3
+VERSION = 4
 LANDMARKS = 4
 # A start from the inner loop is forgotten after this many times the excess autocorrelation time.
 BURN_IN_TIMES, LONGEST_BURN_IN = 12, 200
@@ -53,6 +54,10 @@ class FitReport:
         rugged search may have missed.
     search_ran : bool
         False if nothing searched for modes, as nothing can with noise or among many coordinates.
+    scouts : int
+        How many the check sent out; zero if there was no check.
+    doubted, drifting : tuple of str
+        The variables in which it found a lead that could not be weighed, and in which draws drift.
     """
 
     evaluations: int
@@ -64,6 +69,9 @@ class FitReport:
     unreached_mass: float
     normaliser_mcse: float = 0.0
     search_ran: bool = True
+    scouts: int = 0
+    doubted: tuple[str, ...] = ()
+    drifting: tuple[str, ...] = ()
 
 
 @stored("Envelope")
@@ -135,6 +143,43 @@ class Envelope:
     def is_hybrid(self) -> bool:
         """Whether local moves are cycled with the rejection step."""
         return self.move is not None
+
+    @property
+    def is_carried(self) -> bool:
+        """Whether those moves make the draws, so that what the trials reach was not measured."""
+        return bool(np.isnan(self.report.unreached_mass))
+
+    def plus(self, local: "Envelope", log_odds: float) -> "Envelope":
+        """Return c·h plus another's, which adds mass at these log odds against this one's."""
+        ours, theirs = self.report, local.report
+        log_c = float(np.logaddexp(self.log_c, local.log_c))
+        log_evidence = float(ours.log_evidence + np.logaddexp(0, log_odds))
+        shares = np.exp(np.array([ours.log_evidence, theirs.log_evidence]) - log_evidence)
+        weights = np.exp(np.array([self.log_c, local.log_c]) - log_c)
+        # A draw's trials are c over the mass under c·h, and each part has its own share of that.
+        kept = weights @ (1 / np.array([ours.trials_per_draw, theirs.trials_per_draw]))
+        report = replace(
+            ours,
+            modes=ours.modes + 1,
+            log_evidence=log_evidence,
+            trials_per_draw=float(max(1 / kept, np.exp(log_c - log_evidence))),
+            autocorrelation_time=max(ours.autocorrelation_time, theirs.autocorrelation_time),
+            unreached_mass=float(shares @ [ours.unreached_mass, theirs.unreached_mass]),
+        )
+        density = LocalFits((self.density, local.density), weights, (self.path, local.path))
+        moves, move = (self.move, local.move), None
+        if any(moves):
+            move = LocalFitMoves(moves, max(part.cycles for part in filter(None, moves)))
+        landmarks = np.vstack([self.landmarks, local.landmarks[:1]])
+        return replace(
+            self,
+            density=density,
+            log_c=log_c,
+            report=report,
+            landmarks=landmarks,
+            path=proposals.POINT,
+            move=move,
+        )
 
     @property
     def burn_in(self) -> int:

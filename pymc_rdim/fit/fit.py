@@ -14,12 +14,12 @@ from pymc_rdim.budgets import JOINT_SIZE, SMALL_SIZE, TEMPERED_SIZE
 from pymc_rdim.errors import ImproperPosteriorError, LikelihoodError, ModelError
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.fit.envelope import Envelope
-from pymc_rdim.fit.hybrid import with_local_moves
+from pymc_rdim.fit.hybrid import Unmixed, with_local_moves
 from pymc_rdim.learning.audit import audit
 from pymc_rdim.learning.candidate import Candidate
 from pymc_rdim.learning.learner import NEARLY_GAUSSIAN, Learner
 from pymc_rdim.learning.refine import refine, screened
-from pymc_rdim.numerics import Rng
+from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.reductions import REDUCTIONS
 from pymc_rdim.reductions.reduction import Option, Reduction
 from pymc_rdim.reductions.symmetry.reduction import one_labelling
@@ -35,9 +35,23 @@ EVIDENCE_SIGMAS, EVIDENCE_NATS = 4, 0.02
 def fit(posterior: Posterior, start: Start, rng: Rng) -> Envelope:
     """Fit an envelope. If none is sound, tune local moves to be cycled with the best."""
     best = best_candidate(posterior, start, rng)
-    if best is None or best.is_poor:
+    if best is not None and not best.is_poor:
+        return Envelope.of(screened(best, rng))
+    try:
         return Envelope.of(with_local_moves(posterior, start, best, rng))
-    return Envelope.of(screened(best, rng))
+    except Unmixed as unmixed:
+        # Walkers may be in separate modes that are easy by themselves. The check finds the others.
+        local = local_candidate(unmixed.posterior, unmixed.highest, start.effort, rng)
+        if local is None or local.is_poor:
+            raise ModelError(*unmixed.args) from None
+        return Envelope.of(local)
+
+
+def local_candidate(posterior: Posterior, x: Array, effort: float, rng: Rng) -> Candidate | None:
+    """Return the best candidate for the mode that a point lies in, if there is any."""
+    with _may_fail(posterior):
+        return best_candidate(posterior, Start(x[None], effort=effort, is_local=True), rng)
+    return None
 
 
 def best_candidate(posterior: Posterior, start: Start, rng: Rng) -> Candidate | None:
@@ -95,7 +109,7 @@ def _options(posterior: Posterior, start: Start, rng: Rng) -> list[Option]:
 
 @contextmanager
 def _may_fail(posterior: Posterior) -> Iterator[None]:
-    """Pass over a reduction that meets a fault, if that may be its own and not the model's."""
+    """Pass over a reduction, or a local fit, that meets a fault, if that may be its own and not the model's."""
     try:
         yield
     except (ModelError, LikelihoodError, np.linalg.LinAlgError) as error:
@@ -105,7 +119,7 @@ def _may_fail(posterior: Posterior) -> Iterator[None]:
         is_last_word = isinstance(error, ImproperPosteriorError) and posterior.size > JOINT_SIZE
         if is_users or is_last_word:
             raise
-        _log.debug("a reduction does not hold", exc_info=True)
+        _log.debug("passed over", exc_info=True)
 
 
 def _is_searched_first(posterior: Posterior) -> bool:

@@ -6,7 +6,6 @@ import numpy as np
 
 from pymc_rdim.budgets import DRAW_SECONDS, JOINT_SIZE, Allowance
 from pymc_rdim.densities.pool import Pool
-from pymc_rdim.densities.student.density import StudentT
 from pymc_rdim.densities.student.fit import fit_student
 from pymc_rdim.errors import ModelError
 from pymc_rdim.exact.proposals import Density
@@ -14,11 +13,9 @@ from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.fit.envelope import LANDMARKS, Envelope
 from pymc_rdim.learning.audit import audit, plan_from_pool, without_luck
 from pymc_rdim.learning.candidate import Candidate
-from pymc_rdim.learning.forecast import UNREACHED, Forecast, Pricing, Visits, choose_constant
+from pymc_rdim.learning.forecast import Forecast, Pricing, Visits, choose_constant
 from pymc_rdim.learning.refine import patch_around
-from pymc_rdim.numerics import Array, Rng, flattened, normalise
-from pymc_rdim.search.peaks.climb import climb
-from pymc_rdim.search.peaks.survey import NEGLIGIBLE, Peak, first_frame
+from pymc_rdim.numerics import Rng, flattened, normalise
 from pymc_rdim.search.refusals import refuse_uncovered
 from pymc_rdim.search.start import SearchReport
 
@@ -26,10 +23,6 @@ MOST_TRIALS = 2e4  # A constant that needs more trials than this for a draw is r
 TRIALS, TRIAL_FLOATS, ATTEMPTS = Allowance(0.05, 200, 20_000), 2e6, 5
 LEAST_AUDITED = 9  # Trials with positive density, to start walkers from.
 BASE_SHAPED, SHAPED_PER_COORDINATE = 30, 4  # Effective trials, to fit those walkers' frame to.
-# A point this many nats below the landmarks is among the draws, and one so much lower still has
-# mass.
-TYPICAL_DEPTH, MASSLESS_DEPTH = 2, 10
-PEAK_DF = 10
 
 
 def assess(posterior: Posterior, density: Density, log_c: float | None, rng: Rng) -> Envelope:
@@ -81,25 +74,3 @@ def with_constant(envelope: Envelope, log_c: float | None) -> Envelope:
     if log_c != envelope.log_c:
         report = replace(report, trials_per_draw=float(max(1.0, np.exp(excess))))
     return replace(envelope, log_c=log_c, report=report)
-
-
-def reveals_mass(posterior: Posterior, envelope: Envelope, hint: Array) -> bool:
-    """Say whether climbing from a point leads to mass that the envelope does not reach."""
-    level = envelope.landmarks[:, -1].min() - TYPICAL_DEPTH
-
-    def log_weight(x: Array, logp: Array) -> Array:
-        return logp - envelope.density.log_density(posterior.wrapped(x)) - envelope.log_c
-
-    def is_known(x: Array, logp: Array) -> Array:
-        return (logp > level) & (log_weight(x, logp) < 1)
-
-    x = posterior.wrapped(hint[None])
-    logp, floor = posterior.steady_log_density(x), level - MASSLESS_DEPTH
-    can_climb = posterior.size <= JOINT_SIZE and not (posterior.is_noisy or posterior.has_integers)
-    if np.isfinite(logp[0]) and can_climb:
-        end = climb(posterior, x, logp, first_frame(posterior), is_known)
-        x, logp = end.x, end.logp
-        if end.regular[0]:
-            peak = Peak(logp[0], StudentT.from_frame(x[0], end.frame[0], PEAK_DF), True)
-            floor = -np.inf if peak.log_mass > envelope.report.log_evidence - NEGLIGIBLE else np.inf
-    return bool(logp[0] > floor and log_weight(x, logp)[0] > np.log(UNREACHED))

@@ -10,7 +10,6 @@ import numpy as np
 
 from pymc_rdim.budgets import HOPELESS_TIME, POOR_MASS
 from pymc_rdim.densities.conditioned import Conditioned, FixedGaussian
-from pymc_rdim.errors import ModelError
 from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.proposals import POINT, Density, Path, Proposal
 from pymc_rdim.exact.target.posterior import Posterior
@@ -28,6 +27,27 @@ LEAST_POSSIBLE = 5  # With fewer of them positive, the inner loop would take too
 SHRINKAGES = 10.0 ** -np.arange(1, 13)
 
 
+class Unmixed(Exception):
+    """Even local moves would give next to no effective draws. Its message is for the user."""
+
+    def __init__(self, warmed: WarmUp) -> None:
+        self.posterior, self.highest = (
+            warmed.posterior,
+            warmed.walkers.x[warmed.walkers.logp.argmax()],
+        )
+        remedy = (
+            "Try NUTS (plain pm.sample()) with a long warm-up, or pm.sample_smc if there are many modes"
+            if warmed.move.duration
+            else "Use pm.sample_smc, or give this step some of the variables and other steps the rest"
+        )
+        space = warmed.posterior.space
+        super().__init__(
+            f"No envelope fits the posterior of {space.owners(np.ones(space.size, bool))}, and local "
+            "moves from different starts do not come to agree. It probably has many separate modes, or "
+            f"a long and narrow ridge. {remedy}."
+        )
+
+
 def with_local_moves(
     posterior: Posterior, start: Start, poor: Candidate | None, rng: Rng
 ) -> Candidate:
@@ -40,7 +60,8 @@ def with_local_moves(
     warmed = warm_up(posterior, walkers, rng)
     if warmed.time > HOPELESS_TIME and poor and poor.forecast.unreached_mass < POOR_MASS:
         return poor
-    _refuse_unmixed(warmed)
+    if warmed.time > HOPELESS_TIME:
+        raise Unmixed(warmed)
     options = [(poor.density, poor.path)] if poor else []
     options += [] if is_useful else [_normal(warmed, rng)]
     priced = [candidate for option in options if (candidate := _cycled(*option, warmed, rng))]
@@ -110,21 +131,4 @@ def _forecast(proposal: Proposal, warmed: WarmUp, rng: Rng) -> Forecast | None:
         unreached_mass=np.nan,
         seconds=np.inf,
         trials_per_ess=1 / overlap,
-    )
-
-
-def _refuse_unmixed(warmed: WarmUp) -> None:
-    """Raise if even the local moves would give next to no effective draws."""
-    if warmed.time < HOPELESS_TIME:
-        return
-    remedy = (
-        "Try NUTS (plain pm.sample()) with a long warm-up, or pm.sample_smc if there are many modes"
-        if warmed.move.duration
-        else "Use pm.sample_smc, or give this step some of the variables and other steps the rest"
-    )
-    space = warmed.posterior.space
-    raise ModelError(
-        f"No envelope fits the posterior of {space.owners(np.ones(space.size, bool))}, and local "
-        "moves from different starts do not come to agree. It probably has many separate modes, or "
-        f"a long and narrow ridge. {remedy}."
     )

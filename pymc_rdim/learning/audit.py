@@ -17,9 +17,9 @@ from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.moves import Move, Outcome, Walkers
 from pymc_rdim.exact.proposals import Proposal
 from pymc_rdim.exact.target.posterior import REPEATS, Posterior
+from pymc_rdim.exact.tuner import Tuner
 from pymc_rdim.learning.forecast import Visits
 from pymc_rdim.numerics import Array, Rng, log_sum_exp, normalise, resample
-from pymc_rdim.search.walkers.tuner import Tuner, frame_of
 from pymc_rdim.stages import announce
 
 OUTLYING = np.log(5.0)  # A walker is an outlier where W exceeds c by this much.
@@ -143,7 +143,7 @@ def plan_from_pool(
     """Plan an audit by the general local move, from a pool's draws."""
     count = (THOROUGH if is_thorough else LIGHT).at(posterior.cost)
     walkers = pool.draws(STARTS_PER_WALKER * count, rng, least=count)
-    move = Explorer(posterior, walkers.x, frame_of(shape))
+    move = Explorer(posterior, walkers.x, shape.frame)
     least = posterior.affordable_batches(*(THOROUGH_ROUNDS if is_thorough else LIGHT_ROUNDS))
     most = least if posterior.is_costly else MOST_ROUNDS if is_thorough else 2 * least
     rounds = HAMILTONIAN_ROUNDS if move.is_hamiltonian else (least, most)

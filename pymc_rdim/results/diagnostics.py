@@ -25,6 +25,7 @@ _FIGURES = {
     "regenerations": ("regenerations", "{:,.0f}"),
     "NaN trials": ("NaN trials", "{:,.0f}"),
     "audit: unreached mass": ("unreached mass", "{:.2%}"),
+    "scouts": ("scouts", "{:,.0f}"),
     "likelihood noise": ("sd of the log likelihood", "{:.2f}"),
     "involutive acceptance": ("moves accepted", "{:.1%}"),
     "irreversible moves": ("irreversible moves", "{:,.0f}"),
@@ -95,6 +96,11 @@ class Diagnosis:
             mixing.append("One mode.")
         if mixing:
             sections.append((" ".join(mixing), []))
+        if scouts := max(self.summary.get("scouts", [0])):
+            checks = (
+                f"Checked by a test of drift, and by {scouts:,.0f} scouts from dispersed starts."
+            )
+            sections.append((checks, []))
         if count > 1:
             columns = ["probability", *self._posterior.modes.separating[:COORDINATES_SHOWN]]
             shown = self.modes[columns][:MODES_SHOWN].map("{:.3g}".format).rename_axis(None)
@@ -200,8 +206,8 @@ def _rejection_notes(stats: Statistics, posterior: PosteriorGroup) -> dict[str, 
         notes["noise"] = _noise_advice(noise)
     if statistics.NOT_SEARCHED in stats:
         notes["search"] = (
-            "Nothing climbed in search of other modes, as the likelihood is noisy, or no part of "
-            "the model is both continuous and small enough. Give any that you know in initvals."
+            "Only the scouts looked for other modes, as the likelihood is noisy, or no part of the "
+            "model is both continuous and small enough to climb in. Give any that you know in initvals."
         )
     return notes
 
@@ -238,6 +244,7 @@ def _rejection_summary(stats: Statistics) -> dict[str, float]:
         "regenerations": stats["rdim_dominated"].sum(),
         "NaN trials": stats["rdim_n_nan"].sum(),
         "audit: unreached mass": stats["rdim_unreached_mass"].max(),
+        "scouts": stats["rdim_scouts"].max(),
     } | ({"likelihood noise": noise} if noise > 0 else {})
 
 

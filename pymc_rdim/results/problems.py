@@ -62,7 +62,25 @@ def fit_problems(stats: Statistics, posterior: PosteriorGroup | None = None) -> 
             + (f"Those found differ in {apart}. " if apart else "")
             + "Raise effort=, give a known mode in initvals, or narrow the priors."
         )
+    if doubted := statistics.named(stats, statistics.LEAD_PREFIX):
+        found["lead"] = (
+            f"Scouts found a high density at values of {doubted} that the draws never take, and its "
+            f"mass could not be weighed, so a mode may be missing. {_lead_remedy(stats)}"
+        )
+    if drifting := statistics.named(stats, statistics.DRIFT_PREFIX):
+        found["drift"] = (
+            f"The draws of {drifting} drift when plain local moves are applied to them, so they do "
+            f"not follow the posterior. {remedy(stats)}"
+        )
     return found
+
+
+def _lead_remedy(stats: Statistics) -> str:
+    if statistics.GIVEN in stats:
+        return remedy(stats)
+    if "rdim_noise" in stats:
+        return "The likelihood's estimate may be too noisy there: use more particles."
+    return "Raise effort=, or rule the other mode out by the prior."
 
 
 def rejection_problems(
@@ -217,7 +235,7 @@ def mean_ratio(log_sums: Any, trials: Any) -> tuple[float, float]:
 
 
 def disagreement(stats: Statistics) -> dict[str, str]:
-    """Report chains whose envelopes saw different amounts of mass."""
+    """Report chains, from runs that were joined, whose envelopes saw different amounts of mass."""
     if not is_whole(stats) or np.ptp(stats["rdim_log_c"]) == 0:
         return {}
     chains = zip(stats["rdim_log_ratio_sum"], stats["rdim_n_trials"], strict=True)
@@ -227,6 +245,6 @@ def disagreement(stats: Statistics) -> dict[str, str]:
         return {}
     return {
         "disagreement": f"The chains' log evidences differ by {np.ptp(estimates):.2f}, probably "
-        "because one chain's initvals led to a mode that the others never saw. Give every start to "
-        "the fit: RejectionIndependenceMH(initvals=[...])."
+        "because one run found a mode that another missed. Sample again with the first as "
+        "initvals=."
     }

@@ -27,6 +27,7 @@ REJECTION: dict[str, type] = {
     "rdim_search_complete": bool,
     "rdim_log_prior_mass": float,
     "rdim_constants_mcse": float,
+    "rdim_scouts": int,
     "rdim_whole_model": bool,
 }
 INVOLUTIVE: dict[str, type] = {
@@ -40,6 +41,7 @@ CROSSCHECK_FAILED = "crosscheck_failed"  # Of every step.
 IMPROPER_PREFIX = "rdim_improper_prior_"
 VARYING_PREFIX = "rdim_varying_constant_"
 UNKNOWN_PREFIX = "rdim_unknown_constant_"
+LEAD_PREFIX, DRIFT_PREFIX = "rdim_lead_", "rdim_drift_"
 CENTRED_PREFIX = "rdim_centred_"
 # Present only where they hold.
 GIVEN, GRADIENT_FREE = "rdim_given", "rdim_gradient_free"
@@ -111,7 +113,7 @@ def read_rejection(idata: Any) -> list[Statistics]:
     steps = read(idata, "rdim_")
     for step in steps:
         # Runs that were stored before these were recorded had none of them.
-        for name in ("rdim_path_length", "rdim_diverging", "rdim_walker"):
+        for name in ("rdim_path_length", "rdim_diverging", "rdim_walker", "rdim_scouts"):
             step.setdefault(name, np.zeros_like(next(iter(step.values())), REJECTION[name]))
     missing = [name for name in REJECTION if not steps or name not in steps[0]]
     if missing:

@@ -16,6 +16,7 @@ from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.fit.envelope import Envelope
 from pymc_rdim.fit.fit import fit
 from pymc_rdim.fit.given import assess, with_constant
+from pymc_rdim.fit.leads import checked
 from pymc_rdim.model.posterior import as_posterior
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array, Rng, serial_blas
@@ -107,11 +108,19 @@ def fit_target(
     progressbar: bool = True,
     is_vouched: bool = False,
 ) -> Fitted:
-    """Fit an envelope to a target, or check the one that the user gave.
+    """Fit an envelope to a target, or take the one that the user gave, and have it checked.
 
-    One that ``is_vouched`` for is known to be from this model and data.
+    One that ``is_vouched`` for is known to be from this model and data, and to have been checked.
     """
     options = options or FitOptions()
+    fitted = fit_unchecked(target, rng, options, progressbar, is_vouched)
+    return fitted if is_vouched else check_fitted(fitted, rng, options, progressbar)
+
+
+def fit_unchecked(
+    target: Target, rng: Rng, options: FitOptions, progressbar: bool, is_vouched: bool = False
+) -> Fitted:
+    """Do the part of `fit_target` that runs with different seeds may share."""
     envelope, before = options.envelope, target.evaluations
     _refuse_too_large(target)
     with numerics(target), _progress(target, progressbar):
@@ -123,6 +132,22 @@ def fit_target(
         report = replace(result.report, evaluations=target.evaluations - before)
         result = replace(result, report=report)
     return Fitted(target, posterior, result, noise)
+
+
+def check_fitted(fitted: Fitted, rng: Rng, options: FitOptions, progressbar: bool) -> Fitted:
+    """Get a second opinion on the chain, and add any modes that it finds. A block has none."""
+    target, posterior = fitted.target, fitted.posterior
+    if target.others:
+        return fitted
+    hints, before = np.array([posterior.initial_point, *options.hints]), target.evaluations
+    with numerics(target), _progress(target, progressbar):
+        envelope = checked(
+            posterior, fitted.envelope, hints, options.effort, not options.is_given, rng
+        )
+    spent = envelope.report.evaluations + target.evaluations - before
+    return replace(
+        fitted, envelope=replace(envelope, report=replace(envelope.report, evaluations=spent))
+    )
 
 
 def _fit(

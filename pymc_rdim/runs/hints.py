@@ -45,6 +45,15 @@ def hints_from(target: Target, initvals: Any) -> tuple[list[Array], Array | None
     return [x for values in listed for x in _from_values(target, values or {})], None
 
 
+def usable_hints(target: Target, initvals: Any) -> list[Array]:
+    """Return the distinct points among ``pm.sample``'s initvals, which it is for PyMC to refuse."""
+    hints: dict[bytes, Array] = {}
+    for values in [initvals] if isinstance(initvals, Mapping | None) else initvals:
+        with suppress(ModelError):
+            hints |= {x.tobytes(): x for x in _from_values(target, values)} if values else {}
+    return list(hints.values())
+
+
 def _from_values(target: Target, values: Mapping[Any, Any]) -> list[Array]:
     model, space = target.model, target.space
     free = {v.name: rv for rv in model.free_RVs for v in (rv, model.rvs_to_values[rv])}

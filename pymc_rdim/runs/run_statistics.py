@@ -51,6 +51,13 @@ def run_statistics(fitted: Fitted, mass: PriorMass, options: FitOptions) -> dict
     flags = [_GAP_PREFIXES[gap] + name for name, gap in mass.gaps.items()]
     # What a remedy depends on: a stored run is diagnosed without its model.
     flags += [statistics.CENTRED_PREFIX + name for name in _centred(target)]
+    for prefix, names in (
+        (statistics.LEAD_PREFIX, report.doubted),
+        (statistics.DRIFT_PREFIX, report.drifting),
+    ):
+        flags += [
+            prefix + target.model.values_to_rvs[v].name for v in target.variables if v.name in names
+        ]
     if options.is_given:
         flags.append(statistics.GIVEN)
     if is_final and not (report.search_ran or options.is_given):
@@ -66,6 +73,7 @@ def run_statistics(fitted: Fitted, mass: PriorMass, options: FitOptions) -> dict
         "rdim_search_complete": report.search_complete or not is_final,
         "rdim_log_prior_mass": mass.log_mass,
         "rdim_constants_mcse": float(np.hypot(mass.mcse, report.normaliser_mcse)),
+        "rdim_scouts": report.scouts,
         "rdim_whole_model": target.is_whole,
         statistics.CROSSCHECK_FAILED: target.crosscheck.has_failed,
     }

@@ -26,7 +26,7 @@ from pymc_rdim.search.probes import first_probes
 from pymc_rdim.search.refusals import isolated_point_error, refuse_improper
 from pymc_rdim.search.spikes import find_spikes
 from pymc_rdim.search.start import Findings, SearchReport, Start
-from pymc_rdim.search.walkers.settling import fill_peaks, seed_peaks
+from pymc_rdim.search.walkers.settling import fill_peaks, seed_peaks, seed_point
 from pymc_rdim.search.walkers.tempering import temper_from_prior
 
 SEARCHERS: tuple[Callable[[Survey, Rng], None], ...] = (
@@ -53,6 +53,8 @@ def search(
     """Find the mass. Returns None only if that takes tempering, and it is not allowed."""
     if start.findings is not None:
         return start.findings
+    if start.is_local:
+        return _around(posterior, start, rng)
     probes = first_probes(posterior, start.points, rng)
     # A climb can follow neither noise nor integers. Those are held, once tempering has placed them.
     if posterior.is_noisy or posterior.has_integers:
@@ -75,6 +77,20 @@ def search(
         # It may still hold a mode that tempering loses.
         laplace = laplace if efficiency > USELESS_EFFICIENCY / 10 else None
     return _by_tempering(survey, laplace, rng) if may_temper else None
+
+
+def _around(posterior: Posterior, start: Start, rng: Rng) -> Findings:
+    """Describe the one mode that the start lies in: by Laplace's method, or else by walkers."""
+    x = start.points[0]
+    posterior = posterior.centred_on(x)
+    if not (posterior.is_noisy or posterior.has_integers):
+        survey = Survey(posterior, start, Walkers.at(posterior, x[None]))
+        climb_from_starts(survey, rng)
+        if survey.is_regular and (laplace := _laplace(posterior, survey.peaks)) is not None:
+            mixture, pool = DefensiveMixture(laplace, laplace), Pool(posterior, rng)
+            if pool.add(mixture.density, first_round(posterior, mixture)) > USELESS_EFFICIENCY:
+                return Findings(posterior, mixture, pool, SearchReport(), is_gaussian=True)
+    return fill_peaks(posterior, seed_point(posterior, x, rng), SearchReport(), rng)
 
 
 def _surveyed(posterior: Posterior, start: Start, probes: Walkers, rng: Rng) -> Survey:

@@ -69,6 +69,8 @@ class Start:
         An envelope for a posterior that may be like this one.
     effort : float
         The user's multiplier of the probes, the scans and their total.
+    is_local : bool
+        Whether to keep to the mode that the first point lies in.
     findings : Findings, optional
         If the mass has been found already, there is no search.
     """
@@ -77,6 +79,7 @@ class Start:
     partial_hints: tuple[Array, ...] = ()
     head_start: Density | None = None
     effort: float = 1.0
+    is_local: bool = False
     findings: Findings | None = None
 
     @classmethod
@@ -92,4 +95,5 @@ class Start:
             tuple(hint for hint in hints if np.isnan(hint).any() and not np.isnan(hint).all()),
             self.head_start and self.head_start.as_head_start(coordinates),
             self.effort,
+            self.is_local,
         )

@@ -21,7 +21,7 @@ from pymc_rdim.model.variables import value_variables
 from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.results.statistics import CROSSCHECK_FAILED
 from pymc_rdim.runs.options import MOST_SEEDS
-from pymc_rdim.steps.compat import Stats, VersionedStep, model_being_sampled
+from pymc_rdim.steps.compat import SampleCall, Stats, VersionedStep, calling_sample
 
 Point = dict[str, Array]
 
@@ -99,16 +99,21 @@ class Step(VersionedStep):
     def vars(self) -> list[Any]:
         """The value variables that the step samples."""
         # pm.sample asks for these first, and in the parent process, so workers inherit one fit.
-        if self._follows_context:
-            model = model_being_sampled()
-            if model is not None and model is not self._bound:
-                self._bind(model)
+        call = calling_sample()
+        model = call.model if call else pm.Model.get_context(error_if_none=False)
+        if self._follows_context and model is not None and model is not self._bound:
+            self._bind(model)
         self._require_model()
         if self._target.is_stale():
             self._build()
             self._describe()
             self._started = False
+        if call is not None:
+            self._prepare(call)
         return self._variables
+
+    def _prepare(self, call: SampleCall) -> None:
+        """Do whatever depends on the seed or the initvals of a call, before any chain starts."""
 
     def _require_model(self) -> None:
         if self._bound is None:

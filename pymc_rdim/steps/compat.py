@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import pymc as pm
 from pymc.backends.base import MultiTrace
@@ -19,18 +19,23 @@ Stats = dict[str, Any]
 RECENT_DRAWS = 500  # The progress bar averages over about this many.
 
 
-def model_being_sampled() -> pm.Model | None:
-    """Return the model of the ``pm.sample`` that is calling, or else the one in context.
+class SampleCall(NamedTuple):
+    """What a call of ``pm.sample`` was given and does not pass on to a step."""
 
-    ``pm.sample(model=model)`` neither enters the model's context nor tells a step of it.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        is_sampling = frame.f_globals.get("__name__") == pm.sample.__module__
-        if is_sampling and isinstance(model := frame.f_locals.get("model"), pm.Model):
-            return model
+    model: pm.Model
+    seeds: list[int]
+    initvals: Any
+
+
+def calling_sample() -> SampleCall | None:
+    """Describe the ``pm.sample`` that is calling. ``seeds`` is a new list for each call."""
+    frame, code = inspect.currentframe(), inspect.unwrap(pm.sample).__code__
+    while frame is not None and frame.f_code is not code:
         frame = frame.f_back
-    return pm.Model.get_context(error_if_none=False)
+    if frame is None:
+        return None
+    known = frame.f_locals
+    return SampleCall(pm.modelcontext(known["model"]), known["random_seed_list"], known["initvals"])
 
 
 class VersionedStep(BlockedStep):

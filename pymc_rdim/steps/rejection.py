@@ -13,16 +13,16 @@ from pymc_rdim.backend.graph import calls_user_code
 from pymc_rdim.exact.chain import Draws
 from pymc_rdim.fit.block.adapting import AdaptingBlock
 from pymc_rdim.fit.envelope import Envelope
-from pymc_rdim.fit.given import reveals_mass
 from pymc_rdim.model.noise import refuse_step
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
 from pymc_rdim.results.problems import fit_problems, rejection_problems
-from pymc_rdim.runs.fitted import Fitted, fit_target, numerics
-from pymc_rdim.runs.hints import hints_from
+from pymc_rdim.runs.fitted import Fitted, check_fitted, fit_unchecked, numerics
+from pymc_rdim.runs.hints import hints_from, usable_hints
 from pymc_rdim.runs.options import checked_options
 from pymc_rdim.runs.run_statistics import mass_of_prior, run_statistics
 from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
+from pymc_rdim.steps.compat import SampleCall
 
 _log = logging.getLogger("pymc.rdim")
 
@@ -111,6 +111,8 @@ class RejectionIndependenceMH(Step):
         self._given = self._options.envelope
         self._executor, self._progressbar = executor, progressbar
         self._wants_executor = executor is not None
+        self._call_seeds = [0]
+        self._call_hints: list[Array] = []
         self._configure(vars, model, rng, initial_point, compile_kwargs)
 
     def _describe(self) -> None:
@@ -125,40 +127,67 @@ class RejectionIndependenceMH(Step):
     def envelope(self) -> Envelope:
         """The envelope; for a block, the one at the other variables' initial values."""
         self._require_model()
+        if not self._is_checked:
+            self._check()
         return self._fitted.envelope
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_executor": None}
 
-    def _fit(self, hints: Sequence[Array] = ()) -> Fitted:
-        rng = np.random.default_rng(self._fit_seed)
-        shown = self._progressbar and not self._in_sample
-        points, draws = hints_from(self._target, self._initvals)
-        options = replace(self._options, hints=[*points, *hints], draws=draws)
-        return fit_target(self._target, rng, options, progressbar=shown)
-
     def _build(self) -> None:
         target = self._target = self._new_target(self._executor)
-        self._fitted = self._fit()
-        self._by_start = {self._bytes(target.point): self._fitted}
-        self._mass = mass_of_prior(self._fitted)
-        self._constants = run_statistics(self._fitted, self._mass, self._options)
+        points, draws = hints_from(target, self._initvals)
+        self._options = replace(self._options, hints=points, draws=draws)
+        rng = np.random.default_rng(self._fit_seed)
+        self._unchecked = fit_unchecked(target, rng, self._options, self._shows_progress)
+        self._mass = mass_of_prior(self._unchecked)
         self._adapts = bool(target.others) and self._given is None
-        envelope, posterior = self.envelope, self._fitted.posterior
-        self._burn_in = envelope.burn_in
-        seconds = posterior.cost + envelope.inner_loop(posterior).proposal.cost
-        self._is_idle = (
-            envelope.is_hybrid or seconds * envelope.report.trials_per_draw > IDLE_SECONDS
-        )
         self._feeds_trace = not target.others and calls_user_code(self.model.deterministics)
         self._announced: dict[str, str] = {}
-        if not self._in_sample and not target.others:
-            self._announced = fit_problems(self._constants)
-            for message in self._announced.values():
-                _log.warning(message)
+        self._is_checked = False
+        self._adopt(self._unchecked)
+
+    @property
+    def _shows_progress(self) -> bool:
+        """Whether to show progress, which would garble PyMC's own once chains have begun."""
+        return self._progressbar and not self._in_sample
+
+    def _adopt(self, fitted: Fitted) -> None:
+        self._fitted, envelope, posterior = fitted, fitted.envelope, fitted.posterior
+        self._constants = run_statistics(fitted, self._mass, self._options)
+        self._burn_in = envelope.burn_in
+        seconds = posterior.cost + envelope.inner_loop(posterior).proposal.cost
+        seconds *= envelope.report.trials_per_draw
+        self._is_idle = envelope.is_hybrid or seconds > IDLE_SECONDS
+        if not self._in_sample and not self._target.others:
+            problems = fit_problems(self._constants)
+            for kind, message in problems.items():
+                if kind not in self._announced:
+                    _log.warning(message)
+            self._announced = problems
+
+    def _prepare(self, call: SampleCall) -> None:
+        """Check the fit with each call's own seed, so that another seed is a second opinion."""
+        if call.seeds is not self._call_seeds:
+            self._call_seeds, self._call_hints = (
+                call.seeds,
+                usable_hints(self._target, call.initvals),
+            )
+            self._is_checked = self._in_sample = False
+        if not self._is_checked:
+            self._check()
+            self._describe()
+
+    def _check(self) -> None:
+        rng = np.random.default_rng([self._fit_seed, self._call_seeds[0]])
+        options = replace(self._options, hints=[*self._options.hints, *self._call_hints])
+        self._adopt(check_fitted(self._unchecked, rng, options, self._shows_progress))
+        self._is_checked = True
 
     def _start(self, point: Point) -> None:
         target, self._count = self._target, 0
+        if not self._is_checked:
+            self._check()
         self._warned.update(self._announced)
         self._queue: Iterator[tuple[Point, Stats]] = iter(())
         self._last: Stats = {}
@@ -179,8 +208,7 @@ class RejectionIndependenceMH(Step):
             if target.others:
                 self._start_block()
                 return
-            fitted = self._fitted_for(point)
-            self._constants = run_statistics(fitted, self._mass, self._options)
+            fitted = self._fitted
             self._chain = fitted.chain(self.rng)
             self._chain.restart(target.space.flatten(point))
         self._held = self._bytes(point)
@@ -189,29 +217,6 @@ class RejectionIndependenceMH(Step):
             self._ahead = WORKERS_AHEAD if workers else affordable
             if self._given is None or fitted.envelope.is_hybrid:
                 self._chain.forget_start(unless_dominated=not self.tune)
-
-    def _fitted_for(self, point: Point) -> Fitted:
-        """Take a chain's start as a hint, and fit again if it leads to mass that was missed."""
-        key, start = self._bytes(point), self._target.space.flatten(point)
-        if self._given is not None or not self._in_sample or not np.isfinite(start).all():
-            return self._fitted
-        if key not in self._by_start:
-            is_news = reveals_mass(
-                self._fitted.posterior, self.envelope.bound(self._fitted.posterior), start
-            )
-            self._by_start[key] = self._fit([start]) if is_news else self._fitted
-        if self._by_start[key] is not self._fitted:
-            self._warn(
-                {
-                    "hint": (
-                        "The initvals led to a mode that the search had missed. Chains that "
-                        "start there now sample it, but any that start elsewhere do not. To give "
-                        "several starts to all chains, use "
-                        "RejectionIndependenceMH(initvals=[...])."
-                    )
-                }
-            )
-        return self._by_start[key]
 
     def _start_block(self) -> None:
         target, posterior = self._target, self._fitted.posterior

@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytest
 
-from pymc_rdim.search.walkers.tuner import fit_frame
+from pymc_rdim.exact.tuner import fit_frame
 from pymc_rdim.search.walkers.warm_up import dispersed
 from tests.support import posterior_of
 

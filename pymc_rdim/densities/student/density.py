@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 import scipy
 
+from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.proposals import Density
 from pymc_rdim.numerics import Array, Rng, log_student
 from pymc_rdim.storage import stored
@@ -50,6 +51,11 @@ class StudentT(Density):
         """A rough count of seconds to evaluate one point."""
         nanoseconds = 30 + 4 * len(self.mean) + 0.1 * self.factor.size
         return 1e-9 * nanoseconds
+
+    @property
+    def frame(self) -> Ellipsoid:
+        """The frame in which it is standard."""
+        return Ellipsoid.from_root(self.mean, self.factor)
 
     def widened(self, scale: float, df: float) -> "StudentT":
         """Return a copy with its scale multiplied and new degrees of freedom."""

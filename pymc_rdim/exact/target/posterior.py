@@ -134,7 +134,9 @@ class Posterior:
         return x if self.angle_centre is None else self.space.wrapped(x, self.angle_centre)
 
     def centred_on(self, x: Array) -> "Posterior":
-        """Return π on the turn of each angle that has this point in its middle."""
+        """Return π on the turn of each angle that has this point in its middle, unless it has one."""
+        if self.angle_centre is not None:
+            return self
         return replace(self, angle_centre=self.space.wrapped(x))
 
     def restricted(self, coordinates: Array, evaluate: Callable[[Array], Array]) -> "Posterior":
@@ -147,6 +149,7 @@ class Posterior:
             cost=self.cost,
             call_cost=self.call_cost,
             runs_user_code=self.runs_user_code,
+            angle_centre=None if self.angle_centre is None else self.angle_centre[coordinates],
         )
 
     def holding(self, x: Array, free: Array) -> "Posterior":

@@ -130,10 +130,14 @@ class Space:
             for index in np.ndindex(shape)
         ]
 
-    def owners(self, coordinates: Array) -> str:
-        """Name the variables that hold the marked coordinates."""
+    def names_at(self, coordinates: Array) -> tuple[str, ...]:
+        """Return the variables that hold the marked coordinates."""
         pairs = zip(self.names, self.slices, strict=True)
-        return ", ".join(repr(name) for name, where in pairs if coordinates[where].any())
+        return tuple(name for name, where in pairs if coordinates[where].any())
+
+    def owners(self, coordinates: Array) -> str:
+        """Name those variables, for a message."""
+        return ", ".join(map(repr, self.names_at(coordinates)))
 
     def describe(self, x: Array) -> str:
         """Write one flat vector out for a message."""

@@ -19,6 +19,7 @@ from pymc_rdim.exact.paths import Field, FieldMove
 from pymc_rdim.exact.proposals import POINT, Path
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.exact.target.structure import Subjects
+from pymc_rdim.exact.tuner import Tuner, fit_frame
 from pymc_rdim.learning.audit import Audit, AuditPlan
 from pymc_rdim.learning.candidate import KEPT_DRAWS, Candidate
 from pymc_rdim.learning.forecast import Pricing, Visits, choose_constant
@@ -28,7 +29,6 @@ from pymc_rdim.reductions.emulator.density import Emulated, Emulator
 from pymc_rdim.reductions.emulator.fit import fit_emulator
 from pymc_rdim.reductions.reduction import Lift, Option, Reduction
 from pymc_rdim.search.start import Start
-from pymc_rdim.search.walkers.tuner import Tuner, fit_frame
 from pymc_rdim.search.walkers.warm_up import dispersed, is_straggler
 from pymc_rdim.stages import announce
 

@@ -50,7 +50,8 @@ Regress = Callable[[Array, Array | float], Regression]
 class GroupLaplace:
     """Matches a normal to every continuous group by Newton's method, for many φ at once."""
 
-    def __init__(self, groups: Groups, start: Array) -> None:
+    def __init__(self, groups: Groups, start: Array, is_local: bool = False) -> None:
+        self._is_local = is_local
         self.groups, members = groups, groups.members.T
         self._effects = members.shape[1]
         self.roughness = min(MAX_ROUGHNESS, ROUGHNESS_PER_GROUP * len(members))
@@ -95,7 +96,7 @@ class GroupLaplace:
         """Return the groups' density given φ, or None if some group has several modes."""
         self._best = -np.inf
         typical = self._solve(centre[None])
-        if not self._is_unimodal(centre, *typical, rng):
+        if not self._is_local and not self._is_unimodal(centre, *typical, rng):
             return None
         blocks = self._blocks(design)
         locations, frames, log_masses = in_blocks(lambda rows: self._solve(design[rows]), blocks)

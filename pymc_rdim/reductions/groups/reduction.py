@@ -65,7 +65,11 @@ def independent_groups(posterior: Posterior, start: Start, rng: Rng) -> list[Opt
 
 
 def _prepare(groups: Groups, start: Start, x: Array, rng: Rng) -> "IndependentGroups | None":
-    laplace, posterior, phi = GroupLaplace(groups, x), groups.posterior, x[groups.hyperparameters]
+    laplace, posterior, phi = (
+        GroupLaplace(groups, x, start.is_local),
+        groups.posterior,
+        x[groups.hyperparameters],
+    )
     constant = _regressor(np.array([[ONE, ONE]]), phi[None], np.ones(1), None)
     if (effects := laplace.conditional(phi[None], phi, constant, rng)) is None:
         return None

@@ -97,7 +97,7 @@ def _prepare(posterior: Posterior, start: Start, split: Split, rng: Rng) -> Redu
     if (typical := centred(fit, x, start.effort, rng)) is None:
         return None
     conditional, cloud, frame = typical
-    if not (split.is_gaussian or has_one_mode(fit, conditional, cloud, rng)):
+    if not (split.is_gaussian or start.is_local or has_one_mode(fit, conditional, cloud, rng)):
         return None
     conditional = with_span(conditional, cloud.phi, SPAN_REACH * frame, rng)
     path: Path | None = POINT

@@ -25,7 +25,6 @@ from pymc_rdim.search.first_round import least_round
 from pymc_rdim.search.peaks.symmetries import Labels
 from pymc_rdim.search.start import Findings, Start
 from pymc_rdim.search.walkers.settling import fill_peaks, seed_peaks, travelled
-from pymc_rdim.search.walkers.tuner import frame_of
 
 CUTS, KERNEL_CONCENTRATION = 128, 3  # Places on a circle, and the von Mises kernel that rates them.
 TIGHTER = 0.6  # Two phases are combined if that cuts one's variance to this share.
@@ -72,7 +71,7 @@ class OneLabelling(Reduction):
         assert inner is not None
         posterior, count = self.posterior, LIGHT.at(self.posterior.cost)
         walkers = self._whole(inner.learned[1].draws(2 * count, rng, least=count))
-        move = Explorer(posterior, walkers.x, frame_of(fit_student(walkers.x)), least_reals=np.inf)
+        move = Explorer(posterior, walkers.x, fit_student(walkers.x).frame, least_reals=np.inf)
         plan = AuditPlan(walkers, np.zeros(2 * count), move, count)
         density = Symmetrised(inner.density, self.symmetry)
         return Lift(posterior, inner, density, plan, inner.forecast.log_evidence)

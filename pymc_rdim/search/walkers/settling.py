@@ -20,11 +20,11 @@ from pymc_rdim.densities.student.density import StudentT
 from pymc_rdim.densities.student.fit import fit_student
 from pymc_rdim.exact.moves import Walkers, metropolis
 from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.exact.tuner import Tuner
 from pymc_rdim.numerics import Array, Rng, flattened, normalise, resample
 from pymc_rdim.search.first_round import MOST_DF, USELESS_EFFICIENCY, first_round, fit_to_walkers
-from pymc_rdim.search.peaks.survey import Survey
+from pymc_rdim.search.peaks.survey import Survey, first_frame
 from pymc_rdim.search.start import Findings, SearchReport
-from pymc_rdim.search.walkers.tuner import Tuner, frame_of
 
 WALKERS, SWEEPS = Allowance(0.01, 400, 1500), Allowance(0.3, 24, 60)
 TRAVELLERS, TRAVELLING_SWEEPS = Allowance(0.03, 150, 400), 30
@@ -70,6 +70,13 @@ def seed_peaks(survey: Survey, rng: Rng) -> Seeds:
     ]
     clouds = [survey.ordered(p.laplace.sample(rng, n)) for p, n in zip(peaks, counts, strict=True)]
     return Seeds(shares, starts, clouds)
+
+
+def seed_point(posterior: Posterior, x: Array, rng: Rng) -> Seeds:
+    """Start all the walkers at one point, where nothing is known of the shape."""
+    starts = np.tile(x, (WALKERS.at(posterior.cost), 1))
+    cloud = starts + rng.standard_normal(starts.shape) @ first_frame(posterior)
+    return Seeds(np.ones(1), [starts], [cloud])
 
 
 def fill_peaks(
@@ -165,12 +172,12 @@ def travelled(posterior: Posterior, x: Array, rng: Rng) -> Array | None:
     """Return many draws by Hamiltonian moves from these, for ridges that random steps creep on."""
     if not posterior.has_gradient:
         return None
-    tuner, visited = Tuner(posterior, x, frame_of(fit_student(x)), least_reals=0), []
+    tuner, visited = Tuner(posterior, x, fit_student(x).frame, least_reals=0), []
     tuner.refit(x, tuner.move.frame, duration=np.inf)
     walkers = Walkers.at(posterior, x)
     for _ in range(TRAVELLING_SWEEPS):
         walkers, _ = tuner.sweep(posterior, walkers, rng)
         visited.append(walkers.x)
         later = np.concatenate(visited[len(visited) // BURN_IN :])
-        tuner.refit(later, frame_of(fit_student(later, steps=1)), duration=np.inf)
+        tuner.refit(later, fit_student(later, steps=1).frame, duration=np.inf)
     return later

@@ -13,8 +13,8 @@ from pymc_rdim.budgets import Allowance
 from pymc_rdim.densities.student.fit import fit_mixture, fit_student
 from pymc_rdim.exact.moves import Walkers, metropolis
 from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.exact.tuner import Tuner
 from pymc_rdim.numerics import Array, Rng, effective_size, flattened, resample
-from pymc_rdim.search.walkers.tuner import Tuner, frame_of
 from pymc_rdim.stages import announce
 
 STAGES = 60
@@ -60,7 +60,7 @@ def temper(
         if distinct > WALKERS_TO_FIT * posterior.size + FEW_WALKERS:
             walkers = _redistributed(target.posterior, walkers, old, weights, rng)
         population = old if distinct < FEW_WALKERS else walkers.x
-        frame = frame_of(fit_student(population[::2], steps=1))
+        frame = fit_student(population[::2], steps=1).frame
         tuner = tuner or Tuner(posterior, population, frame)
         tuner.refit(population, frame)
         count = HAMILTONIAN_SWEEPS if tuner.is_hamiltonian else sweeps

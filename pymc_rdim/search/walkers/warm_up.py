@@ -14,9 +14,9 @@ from pymc_rdim.budgets import POOR_TIME, Allowance
 from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.moves import LocalMove, Walkers
 from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.exact.tuner import Tuner, fit_frame
 from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.search.probes import finite_start, local_scale
-from pymc_rdim.search.walkers.tuner import Tuner, fit_frame
 from pymc_rdim.stages import announce
 
 _log = logging.getLogger(__name__)
@@ -170,7 +170,8 @@ class _Warming:
     def _reframe(self, x: Array) -> None:
         """Fit the frame to the draws, and make a trajectory long enough to cross them."""
         if self._moves_centre:
-            self.posterior = self.posterior.centred_on(np.angle(np.exp(1j * x).mean(axis=0)))
+            centre = np.angle(np.exp(1j * x).mean(axis=0))
+            self.posterior = replace(self.posterior, angle_centre=centre)
             x = self.posterior.wrapped(x)
             self.walkers = self.walkers._replace(x=self.posterior.wrapped(self.walkers.x))
         gradients = self.posterior.value_and_gradient(x)[1] if self._tuner.is_hamiltonian else None

@@ -1,6 +1,7 @@
 """The one tuner of the local move: its step sizes after every sweep, and its frame on request.
 
 A step size s follows Robbins and Monro (1951): log s += gain · (acceptance − wanted acceptance).
+It is the one thing in this folder that never runs in a kept draw; the fit and the check share it.
 """
 
 from dataclasses import replace
@@ -8,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 import scipy
 
-from pymc_rdim.densities.student.density import StudentT
 from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.moves import (
     WANTED_STRIDE_ACCEPTANCE,
@@ -61,9 +61,8 @@ class Tuner(Move):
     ) -> None:
         self.move = LocalMove(population, frame, first_stride(posterior.size))
         self.longest, self.gain = EXPLORING_STEPS, 1.0
-        reals = np.count_nonzero(~posterior.space.is_integer)
-        if reals >= least_reals and posterior.has_gradient:
-            step_size = FIRST_STEP_SIZE * reals**-0.25
+        if wants_gradient(posterior, least_reals):
+            step_size = FIRST_STEP_SIZE * np.count_nonzero(~posterior.space.is_integer) ** -0.25
             self.move = replace(self.move, step_size=step_size, duration=EXPLORING_DURATION)
 
     @property
@@ -96,9 +95,10 @@ class Tuner(Move):
         return bool(np.median(self.move.frame.whiten(offsets) ** 2) > TRAVELLED)
 
 
-def frame_of(shape: StudentT) -> Ellipsoid:
-    """Return the frame in which a Student-t is standard."""
-    return Ellipsoid.from_root(shape.mean, shape.factor)
+def wants_gradient(posterior: Posterior, least_reals: float = HAMILTONIAN_SIZE) -> bool:
+    """Say whether there is a gradient, and enough real coordinates to repay building it."""
+    reals = int(np.count_nonzero(~posterior.space.is_integer))
+    return reals >= least_reals and posterior.has_gradient
 
 
 def fit_frame(posterior: Posterior, x: Array, gradients: Array | None) -> Ellipsoid:

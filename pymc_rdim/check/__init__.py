@@ -1,0 +1,1 @@
+"""A second opinion on a finished chain. It sees π and the draws, and nothing of the fit."""

@@ -1,0 +1,73 @@
+"""The check that no family of envelope can touch, as it shares none of their assumptions.
+
+Chains that share an envelope agree with each other about a wrong answer. This gives what independent
+chains from dispersed starts would: a sign of mass where the draws never go.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pymc_rdim.budgets import Allowance
+from pymc_rdim.check.drift import drift
+from pymc_rdim.check.noise import wild_noise
+from pymc_rdim.check.scouts import Scouts
+from pymc_rdim.check.starts import scout_starts
+from pymc_rdim.check.territory import Territory
+from pymc_rdim.exact.moves import Walkers
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.numerics import Array, Rng
+
+DRAWS = Allowance(0.5, 128, 256)  # Half map the territory, and half are tested for drift.
+SCOUTS = Allowance(0.1, 16, 24)
+TRIES, TRIED_FLOATS = Allowance(0.005, 6, 16), 2**18  # Starts that are tried, for each scout.
+DRIFTERS = 4  # Of walkers that drift, the farthest go on as scouts.
+
+
+@dataclass(frozen=True, eq=False)
+class Opinion:
+    """What the check found.
+
+    Attributes
+    ----------
+    scouts : int
+        How many set out.
+    leads, heights
+        The scouts that settled where the draws never go, highest first, and their log π with
+        credit for the width of the place.
+    drifting : array of bool
+        The coordinates in which the draws do not follow π.
+    wild : array
+        Points where a noisy likelihood may hide mass.
+    """
+
+    territory: Territory
+    scouts: int
+    leads: Walkers
+    heights: Array
+    drifting: Array
+    wild: Array
+
+
+def second_opinion(
+    posterior: Posterior, draws: Walkers, hints: Array, effort: float, rng: Rng
+) -> Opinion:
+    """Test a chain's draws, and send out scouts: from the hints, and from starts of their own.
+
+    A hint's NaN coordinates are taken from a draw.
+    """
+    territory = Territory(posterior, draws.take(slice(0, None, 2)))
+    moved, drifting = drift(territory, draws.take(slice(1, None, 2)), rng)
+    if drifting.any():
+        hints = np.vstack([hints, moved.x[np.argsort(-territory.distance(moved.x))[:DRIFTERS]]])
+    tries = max(1, min(TRIES.at(posterior.cost), TRIED_FLOATS // posterior.size))
+    count = int(np.ceil(effort * SCOUTS.at(posterior.cost)))
+    starts, changed = scout_starts(territory, count, tries, rng)
+    hints = np.where(np.isnan(hints), rng.choice(draws.x, len(hints)), hints)
+    hinted = Walkers.at(posterior, posterior.space.rounded(posterior.wrapped(hints)))
+    hinted = hinted.take(np.isfinite(hinted.logp))
+    starts = Walkers.joined([hinted, starts])
+    scouts = Scouts(territory, starts, np.vstack([np.zeros(hinted.x.shape, bool), changed]))
+    scouts.run(rng)
+    wild = wild_noise(territory, rng) if posterior.is_noisy else hints[:0]
+    return Opinion(territory, len(starts.x), scouts.walkers, scouts.heights, drifting, wild)

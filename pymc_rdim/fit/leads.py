@@ -1,0 +1,130 @@
+"""Having an envelope checked, and weighing what the check finds.
+
+Height is not mass, so a lead is neither a verdict nor a straggler. An envelope is fitted locally from
+it, and that envelope's trials measure the mass which the first did not reach. If there is any, the two
+are added together and checked again. A lead that cannot be weighed flags the run.
+"""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_rdim.budgets import TOLERATED_MASS
+from pymc_rdim.check.opinion import DRAWS, Opinion, second_opinion
+from pymc_rdim.exact.moves import Walkers
+from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.fit.envelope import Envelope
+from pymc_rdim.fit.fit import local_candidate
+from pymc_rdim.learning.forecast import UNREACHED, Visits
+from pymc_rdim.numerics import Array, Rng, normalise
+from pymc_rdim.stages import announce
+
+_log = logging.getLogger(__name__)
+
+LOCAL_FITS = 6  # For a run. The user's effort multiplies it.
+RETURN_CYCLES = 8  # A hybrid chain gets this many to carry a lead back to its draws.
+WEIGHING_TRIALS = 200
+LIGHT_NATS = 4.0  # A lead this far above the check's floor may hold more than a trace of the mass.
+UNSURE_NATS = 3.0  # By how much a poor local fit may understate its mode's mass.
+
+
+def checked(
+    posterior: Posterior, envelope: Envelope, hints: Array, effort: float, may_mend: bool, rng: Rng
+) -> Envelope:
+    """Return the envelope with any modes that it missed, and the check's verdict in its report."""
+    posterior = replace(posterior, angle_centre=envelope.angle_centre)
+    # Where local moves carry the chain, no trial could weigh one mode against another.
+    fits = int(np.ceil(LOCAL_FITS * effort)) if may_mend and not envelope.is_carried else 0
+    weigher, scouts = _Weigher(posterior, envelope.bound(posterior), fits, effort, rng), 0
+    while True:
+        announce("sending out scouts")
+        envelope = weigher.envelope
+        draws = envelope.chain(posterior, rng).few_draws(DRAWS.at(posterior.cost), envelope.burn_in)
+        opinion = second_opinion(posterior, draws, hints, effort, rng)
+        scouts += opinion.scouts
+        unweighed = weigher.weigh(opinion)
+        if weigher.envelope is envelope:
+            break
+    doubted = np.zeros(posterior.size, bool)
+    for x in (*unweighed, *opinion.wild):
+        doubted |= opinion.territory.differences(x)
+    names_at = posterior.space.names_at
+    report = replace(
+        envelope.report,
+        scouts=scouts,
+        doubted=names_at(doubted),
+        drifting=names_at(opinion.drifting),
+    )
+    return replace(envelope, report=report)
+
+
+class _Weigher:
+    """An envelope that grows by local fits, and those that turned out to add nothing."""
+
+    def __init__(
+        self, posterior: Posterior, envelope: Envelope, fits: int, effort: float, rng: Rng
+    ) -> None:
+        self._posterior, self.envelope, self._rng = posterior, envelope, rng
+        self._fits_left, self._effort = fits, effort
+        self._massless: list[Envelope] = []
+
+    def weigh(self, opinion: Opinion) -> list[Array]:
+        """Add the modes that the leads stand for; return any that may matter and were not weighed."""
+        leads, unweighed = self._not_carried_back(opinion), []
+        for i in np.flatnonzero(~opinion.territory.holds(leads.x)):
+            lead, height = leads.take(slice(i, i + 1)), opinion.heights[i] - opinion.territory.floor
+            if any(self._reaches(known, lead) for known in (self.envelope, *self._massless)):
+                continue
+            _log.debug("check: a lead %.1f nats above the floor", height)
+            if not self._is_weighed(lead.x[0]) and height > LIGHT_NATS:
+                unweighed.append(lead.x[0])
+        return unweighed
+
+    def _not_carried_back(self, opinion: Opinion) -> Walkers:
+        """Move the leads as the chain would, as its tuned move may go where scouts could not."""
+        leads, move = opinion.leads, self.envelope.move
+        for _ in range(RETURN_CYCLES if move is not None else 0):
+            away = np.flatnonzero(~opinion.territory.holds(leads.x))
+            if move is not None and away.size:
+                moved = move.run(self._posterior, leads.take(away), move.sweeps, self._rng)
+                leads.x[away], leads.logp[away] = moved
+        return leads
+
+    def _log_ratios(self, envelope: Envelope, x: Array, logp: Array) -> Array:
+        log_h = envelope.inner_loop(self._posterior).proposal.weigh(self._rng, x)
+        return np.fmin(logp - log_h, np.inf)
+
+    def _reaches(self, envelope: Envelope, lead: Walkers) -> bool:
+        logp = self._posterior.steady_log_density(lead.x) if self._posterior.is_noisy else lead.logp
+        return self._log_ratios(envelope, lead.x, logp)[0] < envelope.log_c + np.log(UNREACHED)
+
+    def _is_weighed(self, x: Array) -> bool:
+        """Fit from a lead, and add that envelope if it has mass that is new."""
+        if not self._fits_left:
+            return False
+        self._fits_left -= 1
+        announce("weighing a lead")
+        candidate = local_candidate(self._posterior, x, self._effort, self._rng)
+        if candidate is None:
+            return False
+        local = Envelope.of(candidate)
+        log_share = self._log_new_mass(local) - self.envelope.report.log_evidence
+        _log.debug("check: its log share is %.1f, %s", log_share, candidate.forecast)
+        if log_share + (UNSURE_NATS if candidate.is_poor else 0) < np.log(TOLERATED_MASS):
+            self._massless.append(local)
+        elif candidate.is_poor:
+            return False
+        else:
+            self.envelope = self.envelope.plus(local, log_share).bound(self._posterior)
+        return True
+
+    def _log_new_mass(self, local: Envelope) -> float:
+        """Return the log of a local fit's mass where the envelope does not reach."""
+        x, log_h = local.inner_loop(self._posterior).proposal.draw(self._rng, WEIGHING_TRIALS)
+        logp = self._posterior.log_density(x)
+        if not (is_possible := np.isfinite(logp - log_h)).any():
+            return local.report.log_evidence
+        x, logp, log_h = x[is_possible], logp[is_possible], log_h[is_possible]
+        visits = Visits(x, self._log_ratios(self.envelope, x, logp), normalise(logp - log_h))
+        return local.report.log_evidence + np.log(visits.unreached_mass(self.envelope.log_c))
