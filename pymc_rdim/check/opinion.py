@@ -12,6 +12,7 @@ from pymc_rdim.budgets import Allowance
 from pymc_rdim.check.drift import drift
 from pymc_rdim.check.noise import wild_noise
 from pymc_rdim.check.scouts import Scouts
+from pymc_rdim.check.sites import site_starts
 from pymc_rdim.check.starts import scout_starts
 from pymc_rdim.check.territory import Territory
 from pymc_rdim.exact.moves import Walkers
@@ -20,7 +21,7 @@ from pymc_rdim.numerics import Array, Rng
 
 DRAWS = Allowance(0.5, 128, 256)  # Half map the territory, and half are tested for drift.
 SCOUTS = Allowance(0.1, 16, 24)
-TRIES, TRIED_FLOATS = Allowance(0.005, 6, 16), 2**18  # Starts that are tried, for each scout.
+TRIES, TRIED_FLOATS = Allowance(0.005, 48, 48), 2**18  # Starts that are tried, for each scout.
 DRIFTERS = 4  # Of walkers that drift, the farthest go on as scouts.
 
 
@@ -56,18 +57,22 @@ def second_opinion(
 
     A hint's NaN coordinates are taken from a draw.
     """
-    territory = Territory(posterior, draws.take(slice(0, None, 2)))
-    moved, drifting = drift(territory, draws.take(slice(1, None, 2)), rng)
+    mapped, tested = draws.take(slice(0, None, 2)), draws.take(slice(1, None, 2))
+    territory = Territory(posterior, mapped, tested)
+    moved, drifting = drift(territory, tested, rng)
     if drifting.any():
         hints = np.vstack([hints, moved.x[np.argsort(-territory.distance(moved.x))[:DRIFTERS]]])
     tries = max(1, min(TRIES.at(posterior.cost), TRIED_FLOATS // posterior.size))
     count = int(np.ceil(effort * SCOUTS.at(posterior.cost)))
-    starts, changed = scout_starts(territory, count, tries, rng)
     hints = np.where(np.isnan(hints), rng.choice(draws.x, len(hints)), hints)
     hinted = Walkers.at(posterior, posterior.space.rounded(posterior.wrapped(hints)))
-    hinted = hinted.take(np.isfinite(hinted.logp))
-    starts = Walkers.joined([hinted, starts])
-    scouts = Scouts(territory, starts, np.vstack([np.zeros(hinted.x.shape, bool), changed]))
+    starts, changed = zip(
+        (hinted, np.zeros(hints.shape, bool)),
+        scout_starts(territory, count, tries, rng),
+        *site_starts(territory, rng),
+        strict=True,
+    )
+    scouts = Scouts(territory, Walkers.joined(starts), np.vstack(changed), len(hints))
     scouts.run(rng)
     wild = wild_noise(territory, rng) if posterior.is_noisy else hints[:0]
-    return Opinion(territory, len(starts.x), scouts.walkers, scouts.heights, drifting, wild)
+    return Opinion(territory, scouts.count, scouts.walkers, scouts.heights, drifting, wild)

@@ -31,7 +31,7 @@ PACE_MEMORY = 0.6  # A scout's pace is its best recent gain, which fades by this
 class Scouts:
     """Walkers that have not yet reached the draws, or given up."""
 
-    def __init__(self, territory: Territory, starts: Walkers, changed: Array) -> None:
+    def __init__(self, territory: Territory, starts: Walkers, changed: Array, hints: int) -> None:
         self._territory, self._posterior = territory, territory.posterior
         self._is_real = ~self._posterior.space.is_integer
         self.walkers, self._changed = starts, changed & self._is_real
@@ -39,6 +39,9 @@ class Scouts:
         if territory.slope is not None:
             self._step_size = np.full(len(starts.x), FIRST_STEP_SIZE * self._posterior.size**-0.25)
         self._width, self._pace = np.zeros(len(starts.x)), np.zeros(len(starts.x))
+        self._is_hint = np.arange(len(starts.x)) < hints
+        self._keep(np.flatnonzero(np.isfinite(starts.logp) & ~territory.holds(starts)))
+        self.count = len(self.walkers.x)
 
     @property
     def heights(self) -> Array:
@@ -55,14 +58,14 @@ class Scouts:
             self._pace = np.maximum(PACE_MEMORY * self._pace, self.walkers.logp - before)
             is_hopeful = self.heights + left * self._pace > territory.floor
             # The first rounds only find a step size.
-            is_hopeful |= left > ROUNDS * 3 // 4
-            self._keep(np.flatnonzero(is_hopeful & ~territory.holds(self.walkers.x)))
+            is_hopeful |= self._is_hint | (left > ROUNDS * 3 // 4)
+            self._keep(np.flatnonzero(is_hopeful & ~territory.holds(self.walkers)))
         self._keep(np.argsort(-self.heights))
 
     def _keep(self, rows: Array) -> None:
         self.walkers, self._changed = self.walkers.take(rows), self._changed[rows]
         self._step_size, self._width = self._step_size[rows], self._width[rows]
-        self._pace = self._pace[rows]
+        self._pace, self._is_hint = self._pace[rows], self._is_hint[rows]
 
     def _round(self, rng: Rng) -> None:
         posterior, territory = self._posterior, self._territory

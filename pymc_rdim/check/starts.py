@@ -46,6 +46,11 @@ def _from_prior(posterior: Posterior, x: Array, rng: Rng) -> Array:
     return np.where(rng.random((len(x), 1)) < 0.5, rng.choice(prior.draws, len(x)), fresh)
 
 
+def _jittered(posterior: Posterior, x: Array, rng: Rng) -> Array:
+    """Start where NUTS would: within one of the initial point."""
+    return posterior.initial_point + ~posterior.space.is_integer * rng.uniform(-1, 1, x.shape)
+
+
 def _partly_from_prior(posterior: Posterior, x: Array, rng: Rng) -> Array:
     """Draw some variables afresh, as a few coordinates are searched far sooner than all."""
     return np.where(_some_variables(posterior, rng, len(x)), _from_prior(posterior, x, rng), x)
@@ -95,23 +100,29 @@ def _exchanged(posterior: Posterior, x: Array, rng: Rng) -> Array:
 # Each kind, with its share of the scouts.
 KINDS: tuple[tuple[Callable[[Posterior, Array, Rng], Array], float], ...] = (
     (_from_prior, 0.2),
-    (_partly_from_prior, 0.4),
-    (_reflected, 0.2),
-    (_permuted, 0.1),
-    (_exchanged, 0.1),
+    (_partly_from_prior, 0.3),
+    (_reflected, 0.3),
+    (_jittered, 0.08),
+    (_permuted, 0.06),
+    (_exchanged, 0.06),
 )
 
 
 def scout_starts(territory: Territory, count: int, tries: int, rng: Rng) -> tuple[Walkers, Array]:
     """Return about this many starts outside the territory, and the coordinates that each changed."""
     posterior, starts, changes = territory.posterior, [], []
+    frame, is_real = territory.frame, ~posterior.space.is_integer
     for kind, share in KINDS:
         wanted = int(np.ceil(share * count))
         draws = rng.choice(territory.draws.x, wanted * tries)
+        if kind is _reflected:
+            # An image may be far narrower than the mode, and then only the mode's core maps into it.
+            draws = frame.mean + (draws - frame.mean) * rng.random((len(draws), 1)) ** is_real
         x = posterior.space.rounded(posterior.wrapped(kind(posterior, draws, rng)))
-        outside = np.flatnonzero(~territory.holds(x))
+        outside = np.flatnonzero(~territory.covers(x))
         tried = Walkers.at(posterior, x[outside])
-        loss = (territory.level - tried.logp) / territory.distance(tried.x) ** 2
+        drop = territory.level + posterior.size / 2 - tried.logp
+        loss = drop / (frame.whiten(tried.x - frame.mean) ** 2).sum(axis=1)
         rows = np.argsort(loss)[: np.isfinite(loss).sum()]
         # Half are taken as they come, as the best may all lie on one mode's heavy tail.
         best = (wanted + 1) // 2

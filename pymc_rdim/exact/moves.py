@@ -5,7 +5,7 @@ min(1, π(y) / π(x) · exp(correction)); the correction is that of an involutio
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ class Walkers(NamedTuple):
         return cls(x, posterior.log_density(x))
 
     @classmethod
-    def joined(cls, parts: "list[Walkers]") -> "Walkers":
+    def joined(cls, parts: "Sequence[Walkers]") -> "Walkers":
         """Put batches together."""
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 

@@ -40,11 +40,13 @@ def fit(posterior: Posterior, start: Start, rng: Rng) -> Envelope:
     try:
         return Envelope.of(with_local_moves(posterior, start, best, rng))
     except Unmixed as unmixed:
-        # Walkers may be in separate modes that are easy by themselves. The check finds the others.
-        local = local_candidate(unmixed.posterior, unmixed.highest, start.effort, rng)
+        # Walkers may be in separate modes that are easy by themselves. The check weighs the rest.
+        x, logp = unmixed.walkers
+        local = local_candidate(unmixed.posterior, x[logp.argmax()], start.effort, rng)
         if local is None or local.is_poor:
             raise ModelError(*unmixed.args) from None
-        return Envelope.of(local)
+        envelope = Envelope.of(local)
+        return replace(envelope, landmarks=np.vstack([envelope.landmarks, np.c_[x, logp]]))
 
 
 def local_candidate(posterior: Posterior, x: Array, effort: float, rng: Rng) -> Candidate | None:

@@ -31,10 +31,7 @@ class Unmixed(Exception):
     """Even local moves would give next to no effective draws. Its message is for the user."""
 
     def __init__(self, warmed: WarmUp) -> None:
-        self.posterior, self.highest = (
-            warmed.posterior,
-            warmed.walkers.x[warmed.walkers.logp.argmax()],
-        )
+        self.posterior, self.walkers = warmed.posterior, warmed.walkers
         remedy = (
             "Try NUTS (plain pm.sample()) with a long warm-up, or pm.sample_smc if there are many modes"
             if warmed.move.duration

@@ -72,7 +72,7 @@ class _Weigher:
     def weigh(self, opinion: Opinion) -> list[Array]:
         """Add the modes that the leads stand for; return any that may matter and were not weighed."""
         leads, unweighed = self._not_carried_back(opinion), []
-        for i in np.flatnonzero(~opinion.territory.holds(leads.x)):
+        for i in np.flatnonzero(~opinion.territory.holds(leads)):
             lead, height = leads.take(slice(i, i + 1)), opinion.heights[i] - opinion.territory.floor
             if any(self._reaches(known, lead) for known in (self.envelope, *self._massless)):
                 continue
@@ -85,7 +85,7 @@ class _Weigher:
         """Move the leads as the chain would, as its tuned move may go where scouts could not."""
         leads, move = opinion.leads, self.envelope.move
         for _ in range(RETURN_CYCLES if move is not None else 0):
-            away = np.flatnonzero(~opinion.territory.holds(leads.x))
+            away = np.flatnonzero(~opinion.territory.holds(leads))
             if move is not None and away.size:
                 moved = move.run(self._posterior, leads.take(away), move.sweeps, self._rng)
                 leads.x[away], leads.logp[away] = moved

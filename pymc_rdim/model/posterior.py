@@ -69,6 +69,11 @@ class GraphStructure:
         """Return the elementwise terms of the log density, with shape (row, term)."""
         return self._pieces(x)
 
+    @property
+    def is_data(self) -> Array:
+        """Which of those terms are not a prior's."""
+        return self._pieces.is_data
+
     def splits(self) -> Sequence[GraphSplit]:
         """Return the ways to see the model as φ and a latent θ."""
         return splits(self._target, MOST_HYPERPARAMETERS)

@@ -191,14 +191,14 @@ class _Tensors:
 class GraphSplit:
     """A target as parameters φ, at these coordinates, and a latent vector θ."""
 
-    def __init__(self, target: Target, shared: Array) -> None:
+    def __init__(self, target: Target, hyperparameters: Array) -> None:
         space = target.space
-        self._target, self.hyperparameters = target, shared
-        self.latent = np.setdiff1d(np.arange(space.size), shared)
+        self._target, self.hyperparameters = target, hyperparameters
+        self.latent = np.setdiff1d(np.arange(space.size), hyperparameters)
         self._places = {
             target.symbols[v]: where
             for v, where in zip(target.variables, space.coordinates, strict=True)
-            if where.size and where.flat[0] not in shared
+            if where.size and where.flat[0] not in hyperparameters
         }
         terms = list(target.terms.values())
         self._degrees = degrees(terms, dict.fromkeys(self._places, LINEAR))
@@ -265,10 +265,19 @@ class GraphSplit:
             return None
         return np.repeat(np.arange(len(self._inputs)), np.diff(self._ends))
 
-    def _values(self, shared: Array, latent: Array) -> list[Array]:
-        x = np.empty((len(shared), self._target.space.size))
-        x[:, self.hyperparameters], x[:, self.latent] = shared, latent
+    def _values(self, phi: Array, latent: Array) -> list[Array]:
+        x = np.empty((len(phi), self._target.space.size))
+        x[:, self.hyperparameters], x[:, self.latent] = self._possible(phi), latent
         return self._target.space.split(x)
+
+    def _possible(self, phi: Array) -> Array:
+        """Put the initial φ in place of any that the prior rules out, as it may be a bad index."""
+        target = self._target
+        if not target.space.is_integer[self.hyperparameters].any():
+            return phi
+        x = np.tile(target.space.flatten(target.point), (len(phi), 1))
+        initial, x[:, self.hyperparameters] = x[:, self.hyperparameters], phi
+        return np.where((target.before_likelihood(x) > -np.inf)[:, None], phi, initial)
 
     def _unflattened(self, rows: Array) -> list[Array]:
         return [
@@ -306,24 +315,24 @@ class GraphSplit:
         linear = [(u * score).sum() for u, score in pairs]
         return self._gradient([*self._gaussian, *linear], self._places, {})
 
-    def predictors(self, shared: Array, latent: Array) -> Array:
+    def predictors(self, phi: Array, latent: Array) -> Array:
         """Return u. It has no columns if the model is Gaussian given φ."""
         if self.is_gaussian:
-            return np.empty((len(shared), 0))
-        return self._forward(self._values(shared, latent))
+            return np.empty((len(phi), 0))
+        return self._forward(self._values(phi, latent))
 
-    def scores(self, shared: Array, predictors: Array) -> Array:
+    def scores(self, phi: Array, predictors: Array) -> Array:
         """Return the gradient in u of the terms that are not Gaussian."""
         # Only the prior sees θ here, on the way to any code of the user's, and must allow it.
         latent = self._target.space.flatten(self._target.point)[self.latent]
-        values = self._values(shared, latent) + self._unflattened(predictors)
+        values = self._values(phi, latent) + self._unflattened(predictors)
         return self._target.evaluate(self._scores, values, (self._ends[-1],))
 
-    def slopes(self, shared: Array, latent: Array, scores: Callable[[Array], Array]) -> Array:
+    def slopes(self, phi: Array, latent: Array, scores: Callable[[Array], Array]) -> Array:
         """Return the gradient in θ of the log density, with this function in place of `scores`."""
-        values = self._values(shared, latent)
+        values = self._values(phi, latent)
         if not self.is_gaussian:
-            values += self._unflattened(scores(self.predictors(shared, latent)))
+            values += self._unflattened(scores(self.predictors(phi, latent)))
         return self._target.evaluate(self._slopes, values, (len(self.latent),))
 
 
@@ -338,13 +347,24 @@ class Pieces:
         self._target = target
 
     @cached_property
-    def _parts(self) -> tuple[_Tensors, _Tensors]:
-        """The pieces of the terms that need none of the user's code, and those of the others."""
-        own: list[Variable] = []
-        opaque: list[Variable] = []
-        for term in self._target.terms.values():
-            (opaque if calls_user_code([term]) else own).extend(_pieces(term))
-        return _Tensors(self._target, "terms", own), _Tensors(self._target, "terms", opaque)
+    def _graphs(self) -> tuple[list[tuple[Variable, Variable]], ...]:
+        """Pieces with their factors: for the terms that need none of the user's code, and the others."""
+        own: list[tuple[Variable, Variable]] = []
+        opaque: list[tuple[Variable, Variable]] = []
+        for factor, term in self._target.terms.items():
+            (opaque if calls_user_code([term]) else own).extend((p, factor) for p in _pieces(term))
+        return own, opaque
+
+    @cached_property
+    def _parts(self) -> list[_Tensors]:
+        return [_Tensors(self._target, "terms", [p for p, _ in pairs]) for pairs in self._graphs]
+
+    @cached_property
+    def is_data(self) -> Array:
+        """Which elements come from an observed variable or a Potential."""
+        priors = set(self._target.model.free_RVs)
+        kinds = [factor not in priors for pairs in self._graphs for _, factor in pairs]
+        return np.repeat(kinds, [prod(shape) for part in self._parts for shape in part.shapes])
 
     def __call__(self, x: Array) -> Array:
         """Return the elements, with shape (row, element)."""

@@ -139,7 +139,8 @@ def check_fitted(fitted: Fitted, rng: Rng, options: FitOptions, progressbar: boo
     target, posterior = fitted.target, fitted.posterior
     if target.others:
         return fitted
-    hints, before = np.array([posterior.initial_point, *options.hints]), target.evaluations
+    hints = np.array([*fitted.envelope.landmarks[:, :-1], *options.hints])
+    before = target.evaluations
     with numerics(target), _progress(target, progressbar):
         envelope = checked(
             posterior, fitted.envelope, hints, options.effort, not options.is_given, rng

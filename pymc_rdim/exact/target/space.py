@@ -1,6 +1,6 @@
 """The flat vector that holds a model's variables."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -62,6 +62,13 @@ class Space:
     def is_transformed(self) -> Array:
         """Which coordinates are on a log or other transformed scale, by PyMC's naming."""
         return self.spread([name.endswith("__") for name in self.names])
+
+    def vectors(self, shortest: int) -> Iterator[Array]:
+        """Yield the coordinates of the real variables with one length, in shape (effect, entry)."""
+        reals = [v for v in self.coordinates if not (self.is_integer | self.is_angle)[v].any()]
+        for length in sorted({n for v in reals for n in v.shape if n >= shortest}, reverse=True):
+            blocks = [np.moveaxis(v, v.shape.index(length), -1) for v in reals if length in v.shape]
+            yield np.concatenate([block.reshape(-1, length) for block in blocks])
 
     def restricted(self, coordinates: Array) -> "Space":
         """Return the space of the variables that start at these coordinates."""

@@ -72,6 +72,10 @@ class Structure(Protocol):
     def terms(self, x: Array) -> Array:
         """Return the elementwise terms of the log density, with shape (row, term)."""
 
+    @property
+    def is_data(self) -> Array:
+        """Which of those terms are not a prior's."""
+
     def splits(self) -> Sequence[Split]:
         """Return the ways to see the model as φ and a latent θ."""
 

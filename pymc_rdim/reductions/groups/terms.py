@@ -1,6 +1,5 @@
 """Finding vectors of real effects whose entries each touch terms of their own."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,9 +7,9 @@ import numpy as np
 import scipy
 
 from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.exact.target.terms import NOBODY, collector, owners, possible
 from pymc_rdim.numerics import Array, Rng, row_blocks
 from pymc_rdim.reductions.marginal import across_the_prior
-from pymc_rdim.reductions.terms import NOBODY, collector, owners, possible
 
 MIN_GROUPS = 3
 MAX_EFFECTS = 4  # In a group. Newton's method takes differences in every pair of them.
@@ -56,7 +55,7 @@ class Groups:
 
 def find_groups(posterior: Posterior, x: Array, rng: Rng) -> Groups | None:
     """Return the most groups that are independent given φ, at x and across φ's prior."""
-    for members in _vectors(posterior):
+    for members in posterior.space.vectors(MIN_GROUPS):
         hyperparameters = np.setdiff1d(np.arange(posterior.size), members)
         if len(members) > MAX_EFFECTS or len(hyperparameters) > MAX_HYPERPARAMETERS:
             continue
@@ -70,12 +69,3 @@ def _owners(posterior: Posterior, x: Array, members: Array, rng: Rng) -> Array |
     x = possible(posterior, x)
     moved = x + NUDGE * posterior.rough_prior.scale * rng.uniform(0.5, 1, x.shape)
     return owners(posterior, x, moved, members.T) if len(x) else None
-
-
-def _vectors(posterior: Posterior) -> Iterator[Array]:
-    """Yield the coordinates of the real variables with one length, in shape (effect, group)."""
-    space = posterior.space
-    reals = [v for v in space.coordinates if not (space.is_integer | space.is_angle)[v].any()]
-    for groups in sorted({n for v in reals for n in v.shape if n >= MIN_GROUPS}, reverse=True):
-        blocks = [np.moveaxis(v, v.shape.index(groups), -1) for v in reals if groups in v.shape]
-        yield np.concatenate([block.reshape(-1, groups) for block in blocks])

@@ -22,6 +22,7 @@ from pymc_rdim.exact.paths import FieldMove
 from pymc_rdim.exact.proposals import POINT, Path
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.exact.target.structure import Split
+from pymc_rdim.exact.target.terms import possible
 from pymc_rdim.learning.audit import LIGHT, Audit, AuditPlan
 from pymc_rdim.learning.candidate import Candidate
 from pymc_rdim.learning.path_length import MOST_STEPS, PILOT_POINTS, PathAim, choose_path
@@ -32,7 +33,6 @@ from pymc_rdim.reductions.latent.density import LatentGaussian, Regional
 from pymc_rdim.reductions.latent.pattern import Curvature
 from pymc_rdim.reductions.latent.variational import Variational, diagonalised, with_span
 from pymc_rdim.reductions.reduction import Lift, Option, Reduction
-from pymc_rdim.reductions.terms import possible
 from pymc_rdim.search.first_round import first_round
 from pymc_rdim.search.probes import finite_start
 from pymc_rdim.search.start import Findings, Start

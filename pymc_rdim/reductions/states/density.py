@@ -17,8 +17,8 @@ import scipy
 from pymc_rdim.densities.conditioned import Conditional
 from pymc_rdim.densities.triangular.table import row_codes
 from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.exact.target.terms import NOBODY
 from pymc_rdim.numerics import Array, Rng, log_sum_exp
-from pymc_rdim.reductions.terms import NOBODY
 from pymc_rdim.storage import stored
 
 DEPTH = 200.0  # No level is this many nats less likely than another, so h covers them all.

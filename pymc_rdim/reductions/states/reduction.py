@@ -18,13 +18,13 @@ from pymc_rdim.densities.conditioned import BLOCK_FLOATS, Conditioned
 from pymc_rdim.densities.student.fit import robust_scale
 from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.exact.target.terms import NOBODY, collector, owners, possible
 from pymc_rdim.learning.audit import LIGHT, Audit, AuditPlan, Explorer
 from pymc_rdim.learning.candidate import Candidate
 from pymc_rdim.numerics import Array, Rng, log_sum_exp, normalise
 from pymc_rdim.reductions import marginal
 from pymc_rdim.reductions.reduction import Lift, Option, Reduction
 from pymc_rdim.reductions.states.density import States
-from pymc_rdim.reductions.terms import NOBODY, collector, owners, possible
 from pymc_rdim.search.probes import finite_start
 from pymc_rdim.search.start import Start
 
