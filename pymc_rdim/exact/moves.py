@@ -69,11 +69,15 @@ class Decision(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What happened to each walker in a sweep. ``acceptance`` is that of the main kind of step."""
+    """What happened to each walker in a sweep. ``acceptance`` is that of the main kind of step.
+
+    ``blocked`` is the share of trajectories that kept their energy, and ended beyond a wall.
+    """
 
     acceptance: Array
     diverged: Array
     stride_acceptance: float = WANTED_STRIDE_ACCEPTANCE
+    blocked: float = 0.0
 
 
 def first_stride(size: int) -> float:
@@ -178,7 +182,9 @@ class LocalMove(Move):
         new, correction = _trajectory(posterior, self, walkers.x, rng)
         walkers, decision = metropolis(posterior, walkers, new, correction, rng)
         diverged = (decision.log_ratio < -DIVERGENT) & ~(correction > -DIVERGENT)
-        return walkers, outcome._replace(acceptance=decision.probability, diverged=diverged)
+        blocked = np.mean(np.isneginf(decision.log_ratio) & ~diverged)
+        outcome = outcome._replace(acceptance=decision.probability, diverged=diverged)
+        return walkers, outcome._replace(blocked=blocked)
 
 
 # Each step below returns new points and their corrections. One that is the same on every turn of an

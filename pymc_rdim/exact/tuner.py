@@ -25,6 +25,9 @@ HAMILTONIAN_SIZE = 16  # From this many real coordinates, a gradient repays buil
 FIRST_STEP_SIZE = 0.7  # Over the fourth root of that number (Beskos and others, 2013).
 WANTED_ACCEPTANCE = 0.8
 DIVERGENCE_WEIGHT = 10  # A divergence marks a place that no trajectory enters, so it counts more.
+# No step size helps against a wall. Past this share of trajectories that meet one, they are shortened
+# by a factor, and given up once they are shorter than a step.
+MOST_BLOCKED, SHORTENING = 0.7, 0.7
 STRIDES = 1e-4, 2.0
 # Outside a hybrid chain, a trajectory is a third of a normal's period, in at most these many steps.
 EXPLORING_DURATION, EXPLORING_STEPS = 2.0, 12
@@ -61,6 +64,7 @@ class Tuner(Move):
     ) -> None:
         self.move = LocalMove(population, frame, first_stride(posterior.size))
         self.longest, self.gain = EXPLORING_STEPS, 1.0
+        self._clear_duration = np.inf
         if wants_gradient(posterior, least_reals):
             step_size = FIRST_STEP_SIZE * np.count_nonzero(~posterior.space.is_integer) ** -0.25
             self.move = replace(self.move, step_size=step_size, duration=EXPLORING_DURATION)
@@ -76,18 +80,28 @@ class Tuner(Move):
         walkers, outcome = move.sweep(posterior, walkers, rng)
         surplus = outcome.stride_acceptance - WANTED_STRIDE_ACCEPTANCE
         stride = float(np.clip(move.stride * np.exp(2 * self.gain * surplus), *STRIDES))
-        surplus = outcome.acceptance.mean() - WANTED_ACCEPTANCE
+        self.move = replace(move, stride=stride)
+        if self.is_hamiltonian:
+            self._tune_trajectory(outcome)
+        return walkers, outcome
+
+    def _tune_trajectory(self, outcome: Outcome) -> None:
+        move = self.move
+        surplus = outcome.acceptance.mean() - WANTED_ACCEPTANCE * (1 - outcome.blocked)
         surplus -= DIVERGENCE_WEIGHT * outcome.diverged.mean()
         step_size = float(min(move.step_size * np.exp(self.gain * max(surplus, -1.0)), 1.0))
-        duration = min(move.duration, self.longest * step_size)
-        self.move = replace(move, stride=stride, step_size=step_size, duration=duration)
-        return walkers, outcome
+        if outcome.blocked > MOST_BLOCKED:
+            self._clear_duration = SHORTENING * move.duration
+        else:
+            self._clear_duration /= SHORTENING**0.5
+        self.move = replace(move, step_size=step_size if self._clear_duration > step_size else 0.0)
+        self.refit(move.population, move.frame, move.duration)
 
     def refit(
         self, population: Array, frame: Ellipsoid, duration: float = EXPLORING_DURATION
     ) -> None:
         """Take new draws and a frame for them, and a trajectory as near this long as may be."""
-        duration = float(min(duration, self.longest * self.move.step_size))
+        duration = float(min(duration, self.longest * self.move.step_size, self._clear_duration))
         self.move = replace(self.move, population=population, frame=frame, duration=duration)
 
     def has_travelled(self, offsets: Array) -> bool:

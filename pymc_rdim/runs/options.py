@@ -57,6 +57,15 @@ class FitOptions:
             arrays += [np.array(self.envelope.log_c), self.envelope.landmarks]
         return digest(label, arrays).hex()
 
+    def former_key(self) -> str | None:
+        """Return the name of this fit in a checkpoint whose fits do not record their start.
+
+        Those were named by c and the whole hints. Another effort asks for a new fit in any file.
+        """
+        whole = [x for x in self.hints if np.isfinite(x).all()]
+        is_named = self.effort == 1 and self.envelope is None
+        return digest(repr(self.log_c), whole).hex() if is_named else None
+
 
 def checked_options(envelope: Any = None, log_c: Any = None, effort: Any = 1.0) -> FitOptions:
     """Check what needs no model, and read the envelope from its file if it is a path."""

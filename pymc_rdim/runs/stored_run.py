@@ -35,7 +35,7 @@ def fit_once(
     name, start = f"envelope/{options.key()}", target.space.flatten(target.point)
     with tempfile.TemporaryDirectory(prefix="pymc_rdim-") as folder:
         path = Path(folder, "envelope.npz")
-        for fields, (content,) in checkpoint.records(name):
+        for fields, (content,) in [*checkpoint.records(name), *_former_fits(checkpoint, options)]:
             if _is_from(start, fields):
                 content.tofile(path)
                 fitted = fit(replace(options, envelope=Envelope.load(path)), is_vouched=True)
@@ -48,6 +48,12 @@ def fit_once(
         checkpoint.put_record(f"{name}/{digest('', [start]).hex()}", fields, [content])
     checkpoint.commit()
     return fitted
+
+
+def _former_fits(checkpoint: Checkpoint, options: FitOptions) -> list[Any]:
+    key = options.former_key()
+    records = checkpoint.records(f"envelope/{key}") if key else []
+    return [record for record in records if "start" not in record[0]]
 
 
 def _is_from(start: Array, fields: dict[str, Any]) -> bool:

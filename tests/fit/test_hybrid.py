@@ -45,7 +45,7 @@ def test_counts_whose_trials_seldom_have_the_right_total():
 
 def test_an_orthant_that_few_trials_fall_in():
     with pm.Model() as model:
-        pm.Exponential("z", 1, shape=8, default_transform=None)
+        pm.Exponential("z", 1, shape=16, default_transform=None)
     draws = hybrid_draws(model)
     assert draws["rdim_n_trials"].mean() > 4
     assert_mean(draws["z"].mean(axis=-1), 1)
