@@ -18,7 +18,7 @@ from pymc_rdim.fit.hybrid import Unmixed, with_local_moves
 from pymc_rdim.learning.audit import audit
 from pymc_rdim.learning.candidate import Candidate
 from pymc_rdim.learning.learner import NEARLY_GAUSSIAN, Learner
-from pymc_rdim.learning.refine import refine, screened
+from pymc_rdim.learning.refine import refine, resume, screened
 from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.reductions import REDUCTIONS
 from pymc_rdim.reductions.reduction import Option, Reduction
@@ -35,6 +35,8 @@ EVIDENCE_SIGMAS, EVIDENCE_NATS = 4, 0.02
 def fit(posterior: Posterior, start: Start, rng: Rng) -> Envelope:
     """Fit an envelope. If none is sound, tune local moves to be cycled with the best."""
     best = best_candidate(posterior, start, rng)
+    if best is not None and best.is_poor and _has_weak_moves(best):
+        best = resume(best, rng)
     if best is not None and not best.is_poor:
         return Envelope.of(screened(best, rng))
     try:
@@ -136,6 +138,13 @@ def _wants_reduction(findings: Findings, rng: Rng) -> bool:
         return False
     trials_per_ess = Learner(findings, rng).forecast.trials_per_ess
     return not findings.is_gaussian or trials_per_ess >= 2 * NEARLY_GAUSSIAN
+
+
+def _has_weak_moves(poor: Candidate) -> bool:
+    """Say whether local moves would be random steps, or would have to pass between modes."""
+    posterior = poor.posterior
+    is_smooth = posterior.has_gradient and not posterior.has_integers and poor.search.modes == 1
+    return not (is_smooth or posterior.is_noisy)
 
 
 def _has_cheaper_moves(posterior: Posterior) -> bool:

@@ -12,8 +12,10 @@ import numpy as np
 
 from pymc_rdim.budgets import TOLERATED_MASS
 from pymc_rdim.check.opinion import DRAWS, Opinion, second_opinion
+from pymc_rdim.check.territory import Territory
 from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.exact.tuner import Tuner
 from pymc_rdim.fit.envelope import Envelope
 from pymc_rdim.fit.fit import local_candidate
 from pymc_rdim.learning.forecast import UNREACHED, Visits
@@ -23,7 +25,11 @@ from pymc_rdim.stages import announce
 _log = logging.getLogger(__name__)
 
 LOCAL_FITS = 6  # For a run. The user's effort multiplies it.
-RETURN_CYCLES = 8  # A hybrid chain gets this many to carry a lead back to its draws.
+RETURNING, RETURN_ROUNDS, RETURN_SWEEPS = (
+    8,
+    8,
+    4,
+)  # Walkers that try to go from a lead to the draws.
 WEIGHING_TRIALS = 200
 LIGHT_NATS = 4.0  # A lead this far above the check's floor may hold more than a trace of the mass.
 UNSURE_NATS = 3.0  # By how much a poor local fit may understate its mode's mass.
@@ -71,25 +77,32 @@ class _Weigher:
 
     def weigh(self, opinion: Opinion) -> list[Array]:
         """Add the modes that the leads stand for; return any that may matter and were not weighed."""
-        leads, unweighed = self._not_carried_back(opinion), []
-        for i in np.flatnonzero(~opinion.territory.holds(leads)):
+        leads, unweighed = opinion.leads, []
+        for i in range(len(leads.x)):
             lead, height = leads.take(slice(i, i + 1)), opinion.heights[i] - opinion.territory.floor
             if any(self._reaches(known, lead) for known in (self.envelope, *self._massless)):
+                continue
+            if self._is_on_a_tail(opinion.territory, lead):
                 continue
             _log.debug("check: a lead %.1f nats above the floor", height)
             if not self._is_weighed(lead.x[0]) and height > LIGHT_NATS:
                 unweighed.append(lead.x[0])
         return unweighed
 
-    def _not_carried_back(self, opinion: Opinion) -> Walkers:
-        """Move the leads as the chain would, as its tuned move may go where scouts could not."""
-        leads, move = opinion.leads, self.envelope.move
-        for _ in range(RETURN_CYCLES if move is not None else 0):
-            away = np.flatnonzero(~opinion.territory.holds(leads))
-            if move is not None and away.size:
-                moved = move.run(self._posterior, leads.take(away), move.sweeps, self._rng)
-                leads.x[away], leads.logp[away] = moved
-        return leads
+    def _is_on_a_tail(self, territory: Territory, lead: Walkers) -> bool:
+        """Say whether most walkers from a lead find their way back, under a move that suits it.
+
+        Then as many would come the other way if it had mass, which the test of drift would show.
+        """
+        posterior, move = self._posterior, self.envelope.move
+        move = move or Tuner(posterior, territory.draws.x, territory.frame)
+        walkers = lead.take(np.zeros(RETURNING, int))
+        for _ in range(RETURN_ROUNDS):
+            walkers = move.run(posterior, walkers, max(move.sweeps, RETURN_SWEEPS), self._rng)
+            walkers = walkers.take(~territory.holds(walkers))
+            if len(walkers.x) <= RETURNING // 2:
+                return True
+        return False
 
     def _log_ratios(self, envelope: Envelope, x: Array, logp: Array) -> Array:
         log_h = envelope.inner_loop(self._posterior).proposal.weigh(self._rng, x)

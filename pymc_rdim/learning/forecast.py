@@ -84,6 +84,12 @@ class Pricing:
     is_cycled: bool = False
     most_trials: float | None = None
 
+    @property
+    def trial_limit(self) -> float:
+        """The most trials that a draw may take."""
+        affordable = np.clip(DRAW_ALLOWANCE / self.trial_seconds, *TRIAL_LIMITS)
+        return self.most_trials or float(affordable)
+
 
 @dataclass(frozen=True)
 class Forecast:
@@ -127,9 +133,7 @@ def choose_constant(
     log_ratios = (visits.log_ratios - log_evidence).clip(*LOG_RATIOS)
     mass, edges = np.histogram(log_ratios, BINS, LOG_RATIOS, weights=visits.mass)
     ratios, mass = np.exp((edges[:-1] + edges[1:]) / 2)[mass > 0], mass[mass > 0] / mass.sum()
-    most_trials = pricing.most_trials or float(
-        np.clip(DRAW_ALLOWANCE / pricing.trial_seconds, *TRIAL_LIMITS)
-    )
+    most_trials = pricing.trial_limit
     log_constants = np.arange(LOWEST_LOG_C, np.log(most_trials), LOG_C_STEP)
     if log_c is not None:
         log_constants = np.clip([log_c - log_evidence], -FARTHEST_LOG_C, FARTHEST_LOG_C)

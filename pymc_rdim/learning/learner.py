@@ -55,6 +55,10 @@ SCREENING_POOL, SCREENING_TRIALS_PER_ESS = 100, 3.0  # With these, a surrogate w
 HARD_MARGIN, INTEGER_MARGIN, HARD_DRAW_FACTOR = 1.15, 1.4, 3
 FIT_SHARE = 0.2  # The fit's evaluations, for each draw of a typical run.
 
+# Where local moves would be dearer still, the loop goes on for so many rounds more, of so many trials
+# at least, until this many in a row gain little. A draw may then take this many trials.
+MORE_ROUNDS, PERSISTENT_ROUND, PERSISTENT_STALL, PERSISTENT_TRIALS = 10, 8000, 4, 120
+
 
 class Learner:
     """A mixture that is being fitted to a posterior, and the trials that it learns from.
@@ -68,6 +72,8 @@ class Learner:
     turn, most_rounds : int
         The rounds so far, and in all.
     """
+
+    _STALL = 2
 
     def __init__(
         self, findings: Findings, rng: Rng, families: tuple[Family, ...] = FAMILIES
@@ -194,9 +200,9 @@ class Learner:
 
     @property
     def _is_stalled(self) -> bool:
-        """Whether the last two rounds gained little."""
-        costs = [forecast.seconds for forecast in self._history]
-        return len(costs) > 2 and min(costs[-2:]) > PROGRESS * min(costs[:-2])
+        """Whether the last few rounds gained little."""
+        costs, last = [forecast.seconds for forecast in self._history], self._STALL
+        return len(costs) > last and min(costs[-last:]) > PROGRESS * min(costs[:-last])
 
     @property
     def _arithmetic(self) -> float:
@@ -233,6 +239,29 @@ class Learner:
         if is_enough and is_screenable(self.posterior):
             removable = min(removable, REMOVABLE_IF_SCREENED)
         return self._is_worth_shaping and removable * self._waste > self._size * self._trial_seconds
+
+
+class PersistentLearner(Learner):
+    """The loop, resumed with more patience, as no gradient would make local moves cheap."""
+
+    _STALL = PERSISTENT_STALL
+
+    def __init__(self, findings: Findings, rng: Rng) -> None:
+        super().__init__(findings, rng)
+        self.turn = ROUNDS[0]
+        self.most_rounds = self.turn + min(self.most_rounds, MORE_ROUNDS)
+
+    def pricing(self, density: Density) -> Pricing:
+        """Return the costs, with room for a higher c."""
+        pricing = super().pricing(density)
+        return replace(pricing, most_trials=max(PERSISTENT_TRIALS, pricing.trial_limit))
+
+    def round_size(self, turn: int) -> int:
+        """Return how many trials a round draws."""
+        return max(super().round_size(turn), PERSISTENT_ROUND)
+
+    def _wants_another(self) -> bool:
+        return self._is_very_slow and not self._is_stalled
 
 
 class NoisyLearner(Learner):

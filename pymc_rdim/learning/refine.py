@@ -15,7 +15,7 @@ from pymc_rdim.exact.proposals import Density
 from pymc_rdim.learning.audit import SPLIT_RANGE, Audit, audit, plan_from_pool, without_luck
 from pymc_rdim.learning.candidate import KEPT_DRAWS, Candidate
 from pymc_rdim.learning.forecast import HEAVY_MASS, Forecast
-from pymc_rdim.learning.learner import Learner, NoisyLearner
+from pymc_rdim.learning.learner import Learner, NoisyLearner, PersistentLearner
 from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.search.first_round import least_round
 from pymc_rdim.search.refusals import refuse_improper
@@ -49,8 +49,20 @@ FARTHEST_STRAY, FARTHEST_MEDIAN = 3 * SPLIT_RANGE[1], 2 * SPLIT_RANGE[1]
 
 def refine(findings: Findings, rng: Rng) -> Candidate:
     """Refit to rounds of trials until more would not pay, and an audit confirms the result."""
-    posterior, found = findings.posterior, None
-    learner = learner_for(findings, rng)
+    return _confirmed(learner_for(findings, rng), rng)
+
+
+def resume(poor: Candidate, rng: Rng) -> Candidate:
+    """Go on refining a mixture of all coordinates, and return the better of before and after."""
+    if poor.mixture is None or poor.density is not poor.mixture.density:
+        return poor
+    findings = Findings(poor.posterior, *poor.learned, poor.search)
+    resumed = _confirmed(PersistentLearner(findings, rng), rng)
+    return min(poor, resumed, key=lambda candidate: candidate.rank)
+
+
+def _confirmed(learner: Learner, rng: Rng) -> Candidate:
+    posterior, findings, found = learner.posterior, learner.findings, None
     while not learner.is_spent:
         learner.learn()
         if learner.is_hopeless:

@@ -185,7 +185,8 @@ class _Tensors:
         return sum(map(prod, self.shapes))
 
     def __call__(self, values: list[Array]) -> Array:
-        return self._target.evaluate(self._program, values, (self.size,))
+        # A reduction goes where the prior is zero, and there an integer may be a bad index.
+        return self._target.evaluate(self._program, values, (self.size,), (IndexError,))
 
 
 class GraphSplit:

@@ -84,8 +84,17 @@ class GroupLaplace:
 
     def log_marginal(self, phi: Array) -> Array:
         """Return the approximate log density of each row of φ."""
-        sums = [self._solve(phi[rows])[2].sum(axis=1) for rows in self._blocks(phi)]
-        return np.concatenate(sums)
+        log_marginal, possible = np.full(len(phi), -np.inf), np.flatnonzero(self._allows(phi))
+        for rows in self._blocks(possible) if possible.size else ():
+            log_marginal[possible[rows]] = self._solve(phi[possible[rows]])[2].sum(axis=1)
+        return log_marginal
+
+    def _allows(self, phi: Array) -> Array:
+        """Say which rows have integers in range. Many may not, and each would raise by itself."""
+        groups, posterior = self.groups, self.groups.posterior
+        if not posterior.has_integers:
+            return np.ones(len(phi), bool)
+        return posterior.log_density(groups.joined(phi, self._centre)) > -np.inf
 
     def _blocks(self, phi: Array) -> list[slice]:
         return row_blocks(len(phi), self.groups.members.size, BLOCK_FLOATS)

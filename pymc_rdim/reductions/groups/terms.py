@@ -38,11 +38,16 @@ class Groups:
     def _collector(self) -> "scipy.sparse.csr_array":
         return collector(self.owner, self.members.shape[1])
 
+    def joined(self, phi: Array, effects: Array) -> Array:
+        """Return whole rows."""
+        x = np.empty((len(phi), self.posterior.size))
+        x[:, self.hyperparameters], x[:, self.members.T] = phi, effects
+        return x
+
     def terms(self, phi: Array, effects: Array) -> Array:
         """Return terms of shape (row, group + 1) for effects of shape (row, group, effect)."""
         assert self.posterior.structure is not None
-        x, terms = np.empty((len(phi), self.posterior.size)), self.posterior.structure.terms
-        x[:, self.hyperparameters], x[:, self.members.T] = phi, effects
+        x, terms = self.joined(phi, effects), self.posterior.structure.terms
         blocks = row_blocks(len(x), len(self.owner), BLOCK_FLOATS)
         parts = [self._collector @ terms(x[rows]).T for rows in blocks]
         return np.fmax(np.concatenate(parts, axis=1).T, -np.inf)
