@@ -23,8 +23,9 @@ MAX_OUTLIER_SHARE = 0.01
 def log_marginal_likelihood(idata: Any, *, model: Any = None, **options: Any) -> Evidence:
     """Estimate log p(data).
 
-    The prior is normalised first. A ``Potential``, or a ``logp`` written for an observed
-    ``CustomDist``, counts as part of the likelihood, with whatever constant it has.
+    The prior is normalised first. A ``Potential``, a ``logp`` written for an observed
+    ``CustomDist``, or an observed distribution from another package counts as part of the
+    likelihood, with whatever constant it has.
 
     Parameters
     ----------

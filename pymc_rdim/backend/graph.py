@@ -22,6 +22,7 @@ from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import graph_inputs, toposort
+from pytensor.link.jax.ops import JAXOp
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc, AllocEmpty, MakeVector, ScalarFromTensor
@@ -47,7 +48,7 @@ def is_opaque(op: Any) -> bool:
     module = type(op).__module__
     is_ours = module.startswith(("pytensor.", "pymc.")) and ".ode." not in module
     is_ours |= module == "pymc_rdim.backend.batch_ops"
-    return isinstance(op, FromFunctionOp) or not (is_ours or isinstance(op, HasInnerGraph))
+    return isinstance(op, FromFunctionOp | JAXOp) or not (is_ours or isinstance(op, HasInnerGraph))
 
 
 def is_float(variable: Variable) -> bool:

@@ -29,7 +29,7 @@ ROUNDING_ERROR = 1e-5  # In nats; a constant below it is zero, even in single pr
 class Gap(IntEnum):
     """Why a density's integral has no known value, the gravest reason last."""
 
-    HANDWRITTEN = 1
+    HANDWRITTEN = 1  # By the user, or by another package.
     RESTRICTED = 2  # Normalised, but over more values than it, or its parameters, can take.
     UNKNOWN = 3
     VARYING = 4  # It depends on a free variable.
@@ -77,9 +77,11 @@ def log_constant(law: Variable) -> float | Gap:
     parts = laws.parts(law)
     is_sound = name in COMPOSED or laws.is_derived(law)
     is_sound |= name in OF_POSITIVE and all(map(_is_positive, parts))
-    if not is_sound or is_misderived(law):
-        return worst([Gap.UNKNOWN, *map(log_constant, parts)])
-    return worst([log_constant(part) for part in parts])
+    if is_sound:
+        own = Gap.UNKNOWN if is_misderived(law) else 0.0
+    else:
+        own = Gap.HANDWRITTEN if laws.is_third_party(law) else Gap.UNKNOWN
+    return worst([own, *map(log_constant, parts)])
 
 
 def worst(constants: list[float | Gap]) -> float | Gap:

@@ -5,6 +5,7 @@ being valid. A likelihood's parameters condition nothing: where they are invalid
 probability zero, and the prior stays as it was declared.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -31,6 +32,8 @@ from pymc_rdim.normalising.known import known_constant
 from pymc_rdim.normalising.validity import Validity
 from pymc_rdim.numerics import Array, Rng, log_sum_exp, normalise
 from pymc_rdim.search.start import Start
+
+_log = logging.getLogger("pymc.rdim")
 
 WANTED_ERROR = 0.002  # In nats: about the error of an evidence from 4,000 draws.
 MAX_ERROR = 0.05  # Past this, an estimate's error is itself in doubt.
@@ -125,8 +128,14 @@ class _Estimator:
         self._target, self._density, self._model = target, density, target.model
 
     def of_likelihood(self, rv: Variable, constant: float | Gap) -> float | Gap:
-        """Take a logp that the user wrote as it is, unless its own ``dist`` contradicts it."""
+        """Take a logp from outside PyMC as it is, unless its own ``dist`` contradicts it."""
         if constant is Gap.HANDWRITTEN:
+            if any(map(laws.is_third_party, laws.nested(laws.law_of(self._model, rv)))):
+                _log.info(
+                    "The distribution of %r is from another package. The evidence takes its logp "
+                    "as written, with whatever constant it has.",
+                    rv.name,
+                )
             return Gap.UNKNOWN if self._contradicts_its_dist(rv) else 0.0
         return (
             Gap.UNKNOWN if self._escapes_its_checks(rv) or constant is Gap.RESTRICTED else constant
@@ -261,7 +270,8 @@ class _Estimator:
     ) -> _Constant:
         """Estimate the log integral of some priors, over where others' parameters are valid."""
         size = sum(point[self._model.rvs_to_values[rv].name].size for rv in rvs)
-        if size > MAX_ESTIMATED or calls_user_code(self._target.terms[rv] for rv in rvs):
+        is_costly = size > MAX_ESTIMATED or calls_user_code(self._target.terms[rv] for rv in rvs)
+        if is_costly or any(map(self._shares_its_term, rvs)):
             return _Constant(Gap.UNKNOWN)
         try:
             part = self._part(rvs, point)
@@ -283,6 +293,14 @@ class _Estimator:
                 break
         mcse = float(np.hypot(mcse, unseen_error))
         return _Constant(log_mass, mcse) if mcse < MAX_ERROR else _Constant(Gap.UNKNOWN)
+
+    def _shares_its_term(self, rv: Variable) -> bool:
+        """Say whether a package draws this prior jointly with other variables, or with data.
+
+        One of them then has the whole density, as after ``marginalize``, and the rest have zero.
+        """
+        drawn = [v for v in rv.owner.outputs if v in self._model.rvs_to_values]
+        return laws.is_third_party(rv) and len(drawn) > 1
 
     def _contradicts_its_dist(self, rv: Variable) -> bool:
         """Say whether an observed ``CustomDist``'s logp is not its ``dist``'s, up to weights."""

@@ -348,7 +348,7 @@ GAPS = {
     "free ICAR scale": (lambda: pm.ICAR("x", PAIR, pm.HalfNormal("s")), Gap.VARYING),
     "truncated": (lambda: pm.Truncated("x", handwritten(), 0, 1), Gap.HANDWRITTEN),
     "component": (lambda: pm.Mixture("x", [0.5, 0.5], [handwritten(), NORMAL()]), Gap.HANDWRITTEN),
-    "third party": (strangers, Gap.UNKNOWN),
+    "third party": (strangers, Gap.HANDWRITTEN),
     "log of a normal": (derived(lambda size: pt.log(NORMAL(size=size))), Gap.UNKNOWN),
     "half a count": (make("Truncated", pm.Poisson.dist(2), lower=0.5), Gap.UNKNOWN),
     "off the simplex": (make("Dirichlet", [2, 3], default_transform=None), Gap.UNKNOWN),

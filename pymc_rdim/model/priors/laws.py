@@ -84,6 +84,13 @@ def has_own_logp(law: Variable) -> bool:
     return is_custom(law.owner.op) and not is_derived(law)
 
 
+def is_third_party(law: Variable) -> bool:
+    """Say whether this is another package's distribution, with a logp of that package's."""
+    op = getattr(law.owner.op, "core_op", law.owner.op)
+    is_pymcs = type(op).__module__.startswith(("pymc.", "pytensor.")) or is_custom(law.owner.op)
+    return is_draw(law) and not (is_pymcs or is_derived(law))
+
+
 def is_draw(value: Variable) -> bool:
     """Say whether a value comes straight from a distribution."""
     return value.owner is not None and isinstance(value.owner.op, MeasurableOp | RNGConsumerOp)
