@@ -4,10 +4,11 @@ import errno
 import json
 import os
 import sqlite3
+import tempfile
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ _TABLES = {
 }
 _VERSION_1_TABLES = {"header": "json TEXT", "results": "key BLOB PRIMARY KEY, npy BLOB"}
 _PRIMARY_CODE = 0xFF  # The part of SQLite's error code that names the kind of error.
+_LOCK_FAILURES = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_IOERR_LOCK, sqlite3.SQLITE_IOERR_RDLOCK)
 
 
 class Checkpoint:
@@ -216,6 +218,12 @@ class Checkpoint:
         except UnicodeDecodeError as error:  # SQLite's own message quotes the damaged text.
             raise self._damage("it holds unreadable text") from error
         except sqlite3.Error as error:
+            if _is_lock_failure(error) and not _has_locks(self.path.parent):
+                raise OSError(
+                    errno.ENOLCK,
+                    f"Cannot use the checkpoint {self.path}: its file system does not lock files, "
+                    "as some network ones do not. Give checkpoint= a path on a local disk.",
+                ) from error
             code = getattr(error, "sqlite_errorcode", 0) & _PRIMARY_CODE
             if code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
                 raise ValueError(
@@ -237,6 +245,24 @@ class Checkpoint:
                     "writable, or copy it to one that is."
                 ) from error
             raise self._damage(error) from error
+
+
+def _is_lock_failure(error: sqlite3.Error) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) in _LOCK_FAILURES
+
+
+def _has_locks(folder: Path) -> bool:
+    """Try to lock a new file: SQLite reports a lock that cannot be had as one that is taken."""
+    try:
+        with (
+            suppress(OSError),
+            tempfile.NamedTemporaryFile(dir=folder) as file,
+            closing(sqlite3.connect(file.name, timeout=0)) as database,
+        ):
+            database.execute("PRAGMA page_count")
+    except sqlite3.Error as error:
+        return not _is_lock_failure(error)
+    return True
 
 
 def _definition(table: str, columns: str) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import logging
 import os
 import pickle
 import socket
@@ -11,7 +12,13 @@ import time
 import traceback
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import (
+    CancelledError,
+    Executor,
+    Future,
+    InvalidStateError,
+    ThreadPoolExecutor,
+)
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -112,6 +119,14 @@ def _broadcast_and_work(path: str, payload: bytes, *args: Any) -> _Outcome | Non
     return _work(path, payload, *args)
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drop the traceback that Dask's executor logs if a task is cancelled just as it ends."""
+    _, error, trace = record.exc_info or (None, None, None)
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(trace))
+    is_cancellation = isinstance(error, CancelledError | InvalidStateError)
+    return not (is_cancellation and "distributed.cfexecutor" in modules)
+
+
 def _chunks(count: int, size: int | None, seconds: float, workers: int) -> dict[int, int]:
     """Return each chunk's stop by its start. They shrink, so that the workers end together."""
     rate = 1 / max(seconds, SHORTEST_CALL_SECONDS)
@@ -201,6 +216,9 @@ class Workers:
         except Exception as error:
             raise WorkersFailed from error
         finally:
+            if pending and self._is_dask:
+                # The filter stays, as Dask's event loop logs at some later time.
+                logging.getLogger("tornado.application").addFilter(_is_worth_logging)
             for future in pending:
                 future.cancel()
 
