@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pytensor.graph.basic import Variable
 from pytensor.tensor.subtensor import indices_from_subtensor
 
 try:
@@ -11,7 +10,12 @@ try:
 except ImportError:
     from pytensor.tensor.nlinalg import SLogDet
 
-__all__ = ["SLogDet", "index_of", "is_lazy", "scan_copy", "stored_value", "types_follow_values"]
+__all__ = ["SLogDet", "index_of", "is_lazy", "op_name", "scan_copy", "types_follow_values"]
+
+
+def op_name(op: Any) -> str:
+    """Return an Op's class name, the same whether or not PyMC marks the class as private."""
+    return type(op).__name__.removeprefix("_")
 
 
 def is_lazy(op: Any) -> bool:
@@ -36,9 +40,5 @@ def scan_copy(op: Any, mode: Any = None) -> Any:
 
 def types_follow_values(op: Any) -> bool:
     """Say whether an Op's output type can become more exact when an input becomes constant."""
-    return op._output_type_depends_on_input_value
-
-
-def stored_value(shared: Variable) -> Any:
-    """Return the very object that a shared variable holds, faster than ``get_value`` does."""
-    return shared.container.storage[0]
+    # To take it that it can is slower, but never wrong.
+    return getattr(op, "_output_type_depends_on_input_value", True)

@@ -50,7 +50,7 @@ NORMALISED = names(
 # that are defined for every value and whose density PyMC derives.
 COMPOSED = names(
     """AutoRegressiveRV DiscreteMarkovChainRV EulerMaruyamaRV MixtureRV PartialObservedRV
-    RandomWalkRV TruncatedRV _HurdleRV
+    RandomWalkRV TruncatedRV HurdleRV
     Abs Add ArcSinh Ceil Clip Erf Exp Expm1 Floor GE GT Identity LE LT Mul Neg Reciprocal
     RoundHalfToEven Sigmoid Sinh Softplus Sqr Sub Switch Tanh TrueDiv
     CheckAndRaise CheckParameterValue CumOp DimShuffle IfElse IncSubtensor Join MakeVector Max Scan
@@ -59,7 +59,7 @@ COMPOSED = names(
 OF_POSITIVE = names("Log Log1p Pow Sqrt")
 # These lie on a surface, and are densities there only under their default transforms.
 CONSTRAINED = names(
-    "Dirichlet LKJCorr _LKJCholeskyCov StickBreakingWeights Wishart ZeroSumNormal", "RV"
+    "Dirichlet LKJCorr LKJCholeskyCov StickBreakingWeights Wishart ZeroSumNormal", "RV"
 )
 
 
@@ -185,5 +185,5 @@ _CLOSED_FORMS = {
     "CARRV": _of_car,
     "ICARRV": _of_icar,
     "LKJCorrRV": _of_lkj,
-    "_LKJCholeskyCovRV": _of_lkj_cholesky,
+    "LKJCholeskyCovRV": _of_lkj_cholesky,
 }

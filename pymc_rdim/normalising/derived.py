@@ -12,7 +12,7 @@ from pymc_rdim.model.priors.laws import fixed_value, kind, names
 # These pass a part's logp on as it is, with no Jacobian and no distribution function.
 _KEEP_POINT_MASSES = laws.REARRANGING | names(
     """AutoRegressiveRV CheckAndRaise CheckParameterValue CumOp EulerMaruyamaRV IfElse IncSubtensor
-    MixtureRV Neg PartialObservedRV RandomWalkRV Scan _HurdleRV"""
+    MixtureRV Neg PartialObservedRV RandomWalkRV Scan HurdleRV"""
 )
 _FOLDS = names("Abs Sqr")
 _KEEP_WHOLE = laws.REARRANGING | names("Abs Add Cast CumOp Maximum Minimum Mul Neg Sub Sum")

@@ -14,7 +14,6 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 
 from pymc_rdim.backend.graph import lower_dims, shared_inputs, without_shape_draws
-from pymc_rdim.compat import stored_value
 from pymc_rdim.errors import ModelError
 from pymc_rdim.exact.target.space import Space
 from pymc_rdim.model.initial import initial_point
@@ -113,18 +112,21 @@ class ModelTerms:
         """Count the shared data behind these graphs among what makes the terms stale."""
         self._data = list(dict.fromkeys(self._data + shared_inputs(graphs)))
         self._data_digest = self.data_digest()
-        self._arrays = list(map(stored_value, self._data))
+        self._arrays = self._held_arrays()
+
+    def _held_arrays(self) -> list[Any]:
+        return [shared.get_value(borrow=True) for shared in self._data]
 
     def data_digest(self) -> list[tuple[Any, int]]:
         """Return checksums of the shared data as it is now."""
-        values = [_contiguous(stored_value(v)) for v in self._data]
+        values = map(_contiguous, self._held_arrays())
         return [(value.shape, zlib.crc32(value.data)) for value in values]
 
     def is_stale(self, thorough: bool = True) -> bool:
         """Say whether the data has changed; only a ``thorough`` look sees a change in place."""
         if not self._data:
             return False
-        arrays = list(map(stored_value, self._data))
+        arrays = self._held_arrays()
         if not thorough and all(map(operator.is_, arrays, self._arrays)):
             return False
         self._arrays = arrays

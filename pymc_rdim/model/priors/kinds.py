@@ -10,7 +10,7 @@ from pymc_rdim.backend.graph import is_float, lower_dims
 from pymc_rdim.model.priors import laws
 
 FLAT = ("FlatRV", "HalfFlatRV")
-_MULTIMODAL = ("MixtureRV", "InterpolatedRV", "_HurdleRV")
+_MULTIMODAL = ("MixtureRV", "InterpolatedRV", "HurdleRV")
 # Each has its scale as its last parameter.
 _LOCATION_SCALE = ("NormalRV", "MvNormalRV", "StudentTRV", "LaplaceRV", "CauchyRV", "LogNormalRV")
 

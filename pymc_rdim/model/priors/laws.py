@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.distributions.transforms import _default_transform
+from pymc.distributions.simulator import SimulatorRV
 from pymc.logprob.abstract import MeasurableOp
+from pymc.util import UNSET
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.traversal import ancestors, graph_inputs, toposort, walk
@@ -14,6 +15,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.random.op import RNGConsumerOp
 
 from pymc_rdim.backend.graph import is_float, lower_dims, prepare
+from pymc_rdim.compat import op_name
 
 _PACKAGES = ("pymc", "pytensor", "pymc_extras")
 ROUNDING = {"RoundHalfToEven", "RoundHalfAwayFromZero", "Floor", "Ceil", "Trunc", "Sign"}
@@ -60,7 +62,7 @@ def kind(law: Variable) -> str:
     op = law.owner.op
     op = getattr(op, "scalar_op", getattr(op, "core_op", op))
     is_known = type(op).__module__.split(".")[0] in _PACKAGES and not is_custom(op)
-    return type(op).__name__ if is_known else ""
+    return op_name(op) if is_known else ""
 
 
 def names(text: str, suffix: str = "") -> frozenset[str]:
@@ -87,7 +89,9 @@ def has_own_logp(law: Variable) -> bool:
 def is_third_party(law: Variable) -> bool:
     """Say whether this is another package's distribution, with a logp of that package's."""
     op = getattr(law.owner.op, "core_op", law.owner.op)
-    is_pymcs = type(op).__module__.startswith(("pymc.", "pytensor.")) or is_custom(law.owner.op)
+    # PyMC makes a class for each CustomDist and Simulator, whose module is not its own.
+    is_made = is_custom(law.owner.op) or isinstance(op, SimulatorRV)
+    is_pymcs = is_made or type(op).__module__.startswith(("pymc.", "pytensor."))
     return is_draw(law) and not (is_pymcs or is_derived(law))
 
 
@@ -143,7 +147,9 @@ def unwrapped(law: Variable) -> Variable:
 
 def default_transform(law: Variable) -> Any:
     """Return the transform that PyMC gives a draw, which maps the real line onto its support."""
-    return _default_transform(law.owner.op, law)
+    model = pm.Model(model=None)
+    model.create_value_var(law, default_transform=UNSET, transform=UNSET)
+    return model.rvs_to_transforms[law]
 
 
 def steps_of(transform: Any) -> list[Any]:
@@ -168,7 +174,7 @@ def has_point_mass(law: Variable) -> bool:
     if not is_float(law) or not is_random(law):
         return True
     name, inputs = kind(law), law.owner.inputs
-    if name in ROUNDING or name in ("DiracDeltaRV", "_HurdleRV"):
+    if name in ROUNDING or name in ("DiracDeltaRV", "HurdleRV"):
         return True
     if name in ("Clip", "Maximum", "Minimum", "ScalarMaximum", "ScalarMinimum"):
         return any(has_point_mass(v) and not _is_infinite(v) for v in inputs)
