@@ -29,7 +29,7 @@ ROUNDING_ERROR = 1e-5  # In nats; a constant below it is zero, even in single pr
 class Gap(IntEnum):
     """Why a density's integral has no known value, the gravest reason last."""
 
-    HANDWRITTEN = 1
+    HANDWRITTEN = 1  # By the user, or by another package.
     RESTRICTED = 2  # Normalised, but over more values than it, or its parameters, can take.
     UNKNOWN = 3
     VARYING = 4  # It depends on a free variable.
@@ -50,7 +50,7 @@ NORMALISED = names(
 # that are defined for every value and whose density PyMC derives.
 COMPOSED = names(
     """AutoRegressiveRV DiscreteMarkovChainRV EulerMaruyamaRV MixtureRV PartialObservedRV
-    RandomWalkRV TruncatedRV _HurdleRV
+    RandomWalkRV TruncatedRV HurdleRV
     Abs Add ArcSinh Ceil Clip Erf Exp Expm1 Floor GE GT Identity LE LT Mul Neg Reciprocal
     RoundHalfToEven Sigmoid Sinh Softplus Sqr Sub Switch Tanh TrueDiv
     CheckAndRaise CheckParameterValue CumOp DimShuffle IfElse IncSubtensor Join MakeVector Max Scan
@@ -59,7 +59,7 @@ COMPOSED = names(
 OF_POSITIVE = names("Log Log1p Pow Sqrt")
 # These lie on a surface, and are densities there only under their default transforms.
 CONSTRAINED = names(
-    "Dirichlet LKJCorr _LKJCholeskyCov StickBreakingWeights Wishart ZeroSumNormal", "RV"
+    "Dirichlet LKJCorr LKJCholeskyCov StickBreakingWeights Wishart ZeroSumNormal", "RV"
 )
 
 
@@ -77,9 +77,11 @@ def log_constant(law: Variable) -> float | Gap:
     parts = laws.parts(law)
     is_sound = name in COMPOSED or laws.is_derived(law)
     is_sound |= name in OF_POSITIVE and all(map(_is_positive, parts))
-    if not is_sound or is_misderived(law):
-        return worst([Gap.UNKNOWN, *map(log_constant, parts)])
-    return worst([log_constant(part) for part in parts])
+    if is_sound:
+        own = Gap.UNKNOWN if is_misderived(law) else 0.0
+    else:
+        own = Gap.HANDWRITTEN if laws.is_third_party(law) else Gap.UNKNOWN
+    return worst([own, *map(log_constant, parts)])
 
 
 def worst(constants: list[float | Gap]) -> float | Gap:
@@ -183,5 +185,5 @@ _CLOSED_FORMS = {
     "CARRV": _of_car,
     "ICARRV": _of_icar,
     "LKJCorrRV": _of_lkj,
-    "_LKJCholeskyCovRV": _of_lkj_cholesky,
+    "LKJCholeskyCovRV": _of_lkj_cholesky,
 }
