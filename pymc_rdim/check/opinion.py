@@ -20,8 +20,8 @@ from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.numerics import Array, Rng
 
 DRAWS = Allowance(0.5, 128, 256)  # Half map the territory, and half are tested for drift.
-SCOUTS = Allowance(0.1, 16, 24)
-TRIES, TRIED_FLOATS = Allowance(0.005, 48, 48), 2**18  # Starts that are tried, for each scout.
+SCOUTS = Allowance(0.001, 16, 48)
+TRIES, TRIED_FLOATS = 1000, 2**22  # Starts that are tried, to choose the scouts' from.
 DRIFTERS = 4  # Of walkers that drift, the farthest go on as scouts.
 
 
@@ -62,8 +62,9 @@ def second_opinion(
     moved, drifting = drift(territory, tested, rng)
     if drifting.any():
         hints = np.vstack([hints, moved.x[np.argsort(-territory.distance(moved.x))[:DRIFTERS]]])
-    tries = max(1, min(TRIES.at(posterior.cost), TRIED_FLOATS // posterior.size))
-    count = int(np.ceil(effort * SCOUTS.at(posterior.cost)))
+    count = SCOUTS.at(posterior.cost)
+    tries = max(1, min(TRIES, TRIED_FLOATS // posterior.size) // count)
+    count = int(np.ceil(effort * count))
     hints = np.where(np.isnan(hints), rng.choice(draws.x, len(hints)), hints)
     hinted = Walkers.at(posterior, posterior.space.rounded(posterior.wrapped(hints)))
     starts, changed = zip(

@@ -113,7 +113,10 @@ class Scouts:
         tries, scouts = TRIES.at(posterior.cost), np.arange(len(x))
         z = rng.standard_normal((tries, *x.shape))
         own = (
-            frame.scale * self._changed * z / np.sqrt(self._changed.sum(axis=1, keepdims=True) + 1)
+            frame.conditional_scale
+            * self._changed
+            * z
+            / np.sqrt(self._changed.sum(axis=1, keepdims=True) + 1)
         )
         anywhere = self._is_real * frame.stretch(z) / np.sqrt(posterior.size)
         keeps_to_own = self._changed.any(axis=1) & (rng.random((tries, len(x))) < OWN_COORDINATES)

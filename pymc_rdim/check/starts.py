@@ -123,10 +123,19 @@ def scout_starts(territory: Territory, count: int, tries: int, rng: Rng) -> tupl
         tried = Walkers.at(posterior, x[outside])
         drop = territory.level + posterior.size / 2 - tried.logp
         loss = drop / (frame.whiten(tried.x - frame.mean) ** 2).sum(axis=1)
-        rows = np.argsort(loss)[: np.isfinite(loss).sum()]
+        changed = (x != draws)[outside]
+        rows = _in_turns(loss, changed.argmax(axis=1))
+        rows = rows[np.isfinite(loss[rows])]
         # Half are taken as they come, as the best may all lie on one mode's heavy tail.
         best = (wanted + 1) // 2
         rows = np.r_[rows[:best], rng.permutation(rows[best:])[: wanted - best]]
         starts.append(tried.take(rows))
-        changes.append((x != draws)[outside[rows]])
+        changes.append(changed[rows])
     return Walkers.joined(starts), np.concatenate(changes)
+
+
+def _in_turns(loss: Array, groups: Array) -> Array:
+    """Order rows by loss, with the groups taking turns, as one variable's tail may be heaviest."""
+    order = np.lexsort((loss, groups))
+    places = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    return order[np.lexsort((loss[order], places))]

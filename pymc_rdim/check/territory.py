@@ -8,7 +8,9 @@ from pymc_rdim.exact.tuner import fit_frame, wants_gradient
 from pymc_rdim.numerics import Array
 
 MARGIN = 0.5  # Of a coordinate's range. For a normal, that ends five standard deviations out.
-NEIGHBOUR_SLACK = 0.5  # In the frame, beyond the draws' own distances from each other.
+# A point may be as far from its nearest draw as the first of these quantiles of the draws' own
+# distances, plus so many gaps between the two, and this much more in the frame.
+QUANTILES, GAPS, NEIGHBOUR_SLACK = (0.5, 0.9), 2.0, 0.5
 # A mode with a thousandth of the mass, and the draws' own width, lies this many nats below them. The
 # height of a point in it varies by a few standard deviations of their own.
 LIGHT_MODE_NATS, HEIGHT_SIGMAS = 7.0, 2.0
@@ -39,8 +41,8 @@ class Territory:
         self._low, self._high = x.min(axis=0), x.max(axis=0)
         self._ceiling = logp.max() + MARGIN * np.ptp(logp) + 1
         self._z = self._whitened(draws.x)
-        apart = self.distance(others.x)
-        self._reach = 2 * apart.max() - np.median(apart) + NEIGHBOUR_SLACK
+        usual, far = np.quantile(self.distance(others.x), QUANTILES)
+        self._reach = usual + GAPS * (far - usual) + NEIGHBOUR_SLACK
         self._z = self._whitened(x)
 
     def _whitened(self, x: Array) -> Array:

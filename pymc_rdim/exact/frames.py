@@ -64,6 +64,11 @@ class Ellipsoid:
         """The log determinant of the map."""
         return float(np.log(self.scale).sum() + np.log(self.lengths).sum())
 
+    @property
+    def conditional_scale(self) -> Array:
+        """Each coordinate's standard deviation, given all the others."""
+        return self.scale / np.sqrt(1 + self.axes**2 @ (self.lengths**-2 - 1))
+
     def _along_axes(self, z: Array, lengths: Array) -> Array:
         return z + ((z @ self.axes) * (lengths - 1)) @ self.axes.T
 

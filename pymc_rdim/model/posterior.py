@@ -8,6 +8,7 @@ import numpy as np
 from pymc_rdim.budgets import MOST_HYPERPARAMETERS
 from pymc_rdim.errors import ModelError
 from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.model.evaluation.rounding import Unrounded
 from pymc_rdim.model.priors.kinds import is_hierarchical
 from pymc_rdim.model.priors.rough_prior import prior_draws, rough_prior
 from pymc_rdim.model.structure import GraphSplit, Pieces, splits
@@ -31,7 +32,7 @@ def as_posterior(target: Target) -> Posterior:
     if not np.isfinite(target.log_density(start[None])[0]) and not target.is_opaque:
         target.log_density(prior.sample(np.random.default_rng(0), COSTING_POINTS))
     return Posterior(
-        evaluate=target.log_density,
+        evaluate=Unrounded(target, prior),
         space=target.space,
         rough_prior=prior,
         initial_point=start,
