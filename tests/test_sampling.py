@@ -58,7 +58,7 @@ def test_max_evaluations_is_never_passed(caplog):
 
 
 def test_ctrl_c_keeps_the_draws_so_far():
-    idata = drive(simulator_model(Recorder(fail_at=2500, error=KeyboardInterrupt)), 5000)
+    idata = drive(simulator_model(Recorder(fail_at=4500, error=KeyboardInterrupt)), 5000)
     assert 100 < idata.posterior.sizes["draw"] < 5000
 
 

@@ -56,7 +56,7 @@ def test_checkpoint_version_1(tmp_path):
     np.testing.assert_array_equal(
         values(resume(path, again := Recorder(), 300), "x"), values(idata, "x")
     )
-    assert len(again.seen) <= SPOT_CHECKS
+    assert len(again.seen) <= 2 * SPOT_CHECKS  # Those of the old file, and of its continuation.
     assert path.read_bytes() == (STORED / "checkpoint_v1.db").read_bytes()
 
 

@@ -73,7 +73,8 @@ def second_opinion(
         *site_starts(territory, rng),
         strict=True,
     )
-    scouts = Scouts(territory, Walkers.joined(starts), np.vstack(changed), len(hints))
+    walkers = Walkers.joined(starts)
+    scouts = Scouts(territory, walkers, np.vstack(changed), len(hints))
     scouts.run(rng)
     wild = wild_noise(territory, rng) if posterior.is_noisy else hints[:0]
-    return Opinion(territory, scouts.count, scouts.walkers, scouts.heights, drifting, wild)
+    return Opinion(territory, len(walkers.x), scouts.walkers, scouts.heights, drifting, wild)

@@ -41,7 +41,6 @@ class Scouts:
         self._width, self._pace = np.zeros(len(starts.x)), np.zeros(len(starts.x))
         self._is_hint = np.arange(len(starts.x)) < hints
         self._keep(np.flatnonzero(np.isfinite(starts.logp) & ~territory.holds(starts)))
-        self.count = len(self.walkers.x)
 
     @property
     def heights(self) -> Array:

@@ -25,6 +25,7 @@ LOG_STRIDES, LOG_SHIFTS, LOG_SHORTEST_LEAPFROG = (-1.5, 1), (-3, 1), -1.5
 BEST_STRIDE = 1.7  # A random walk's 2.38, over √2 for a difference of two.
 PARTNERS = 3  # The nearest of this many is usually in the same mode.
 CRANK_NICOLSON_DF = 5.0
+STEPS_PER_INTEGER = 4  # Beside a trajectory, which holds the integers.
 LEAP_SHARE = 0.2  # Of an integer's own steps, this many cross its whole prior.
 
 
@@ -159,6 +160,10 @@ class LocalMove(Move):
         """The leapfrog steps in the longest trajectory."""
         return -int(-self.duration // self.step_size) if self.duration else 0
 
+    def integer_steps(self, posterior: Posterior) -> int:
+        """Return how many steps go with a trajectory: they may cost about as much as it does."""
+        return min(STEPS_PER_INTEGER * int(posterior.space.is_integer.sum()), 2 * self.steps)
+
     def starts(self, rng: Rng, count: int) -> Array:
         """Return members of the population."""
         return rng.choice(self.population, count, replace=len(self.population) < count)
@@ -179,6 +184,10 @@ class LocalMove(Move):
             outcome = outcome._replace(stride_acceptance=strides.mean())
         if not self.duration:
             return walkers, outcome
+        for _ in range(self.integer_steps(posterior)):
+            walkers, _ = metropolis(
+                posterior, walkers, *_count(posterior, self, walkers.x, rng), rng
+            )
         new, correction = _trajectory(posterior, self, walkers.x, rng)
         walkers, decision = metropolis(posterior, walkers, new, correction, rng)
         diverged = (decision.log_ratio < -DIVERGENT) & ~(correction > -DIVERGENT)
@@ -252,11 +261,12 @@ def _rescale(posterior: Posterior, move: LocalMove, x: Array, rng: Rng) -> tuple
     return x, log_factor
 
 
-def _pair(posterior: Posterior, move: LocalMove, x: Array, rng: Rng) -> tuple[Array, float]:
-    """Step two integers by one each, as a count can change only with another, or with its total."""
-    integers = np.flatnonzero(posterior.space.is_integer)
-    for column in rng.choice(integers, (2, len(x))):
-        x[np.arange(len(x)), column] += rng.choice([-1, 1], len(x))
+def _count(posterior: Posterior, move: LocalMove, x: Array, rng: Rng) -> tuple[Array, float]:
+    """Step one integer by one, or two, as a count may change only with another or with its total."""
+    x, rows = x.copy(), np.arange(len(x))
+    first, second = rng.choice(np.flatnonzero(posterior.space.is_integer), (2, len(x)))
+    x[rows, first] += rng.choice([-1, 1], len(x))
+    x[rows, second] += rng.choice([-1, 0, 0, 1], len(x))
     return x, 0.0
 
 
@@ -264,7 +274,7 @@ def _pair(posterior: Posterior, move: LocalMove, x: Array, rng: Rng) -> tuple[Ar
 STEPS: tuple[tuple[Callable[..., tuple[Array, Any]], float, float], ...] = (
     (_difference, 0.5, 0.3),
     (_crank_nicolson, 0.25, 0.1),
-    (_shift, 0.13, 0.4),
+    (_shift, 0.13, 0.3),
     (_rescale, 0.12, 0.05),
-    (_pair, 0.0, 0.15),
+    (_count, 0.0, 0.25),
 )

@@ -15,7 +15,7 @@ from pymc_rdim.check.opinion import DRAWS, Opinion, second_opinion
 from pymc_rdim.check.territory import Territory
 from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.target.posterior import Posterior
-from pymc_rdim.exact.tuner import Tuner
+from pymc_rdim.exact.tuner import Tuner, wants_gradient
 from pymc_rdim.fit.envelope import Envelope
 from pymc_rdim.fit.fit import local_candidate
 from pymc_rdim.learning.forecast import UNREACHED, Visits
@@ -30,6 +30,10 @@ RETURNING, RETURN_ROUNDS, RETURN_SWEEPS = (
     8,
     4,
 )  # Walkers that try to go from a lead to the draws.
+WARINESS = (
+    3  # Where there are several modes there are often more, so scouts are this many times more.
+)
+NAMED_LEADS = 2  # Unweighed ones, which are enough to flag a run and name its variables.
 WEIGHING_TRIALS = 200
 LIGHT_NATS = 4.0  # A lead this far above the check's floor may hold more than a trace of the mass.
 UNSURE_NATS = 3.0  # By how much a poor local fit may understate its mode's mass.
@@ -47,11 +51,15 @@ def checked(
         announce("sending out scouts")
         envelope = weigher.envelope
         draws = envelope.chain(posterior, rng).few_draws(DRAWS.at(posterior.cost), envelope.burn_in)
-        opinion = second_opinion(posterior, draws, hints, effort, rng)
+        is_wary = envelope.report.modes > 1 and not posterior.is_costly
+        opinion = second_opinion(
+            posterior, draws, hints, effort * (WARINESS if is_wary else 1), rng
+        )
         scouts += opinion.scouts
         unweighed = weigher.weigh(opinion)
-        if weigher.envelope is envelope:
+        if unweighed or weigher.envelope is envelope:
             break
+    envelope = weigher.envelope
     doubted = np.zeros(posterior.size, bool)
     for x in (*unweighed, *opinion.wild):
         doubted |= opinion.territory.differences(x)
@@ -87,6 +95,8 @@ class _Weigher:
             _log.debug("check: a lead %.1f nats above the floor", height)
             if not self._is_weighed(lead.x[0]) and height > LIGHT_NATS:
                 unweighed.append(lead.x[0])
+            if len(unweighed) == NAMED_LEADS:
+                break
         return unweighed
 
     def _is_on_a_tail(self, territory: Territory, lead: Walkers) -> bool:
@@ -96,9 +106,11 @@ class _Weigher:
         """
         posterior, move = self._posterior, self.envelope.move
         move = move or Tuner(posterior, territory.draws.x, territory.frame)
-        walkers = lead.take(np.zeros(RETURNING, int))
+        walkers, sweeps = lead.take(np.zeros(RETURNING, int)), max(move.sweeps, RETURN_SWEEPS)
+        if not wants_gradient(posterior):
+            sweeps = max(sweeps, posterior.affordable_batches(posterior.size, 3 * posterior.size))
         for _ in range(RETURN_ROUNDS):
-            walkers = move.run(posterior, walkers, max(move.sweeps, RETURN_SWEEPS), self._rng)
+            walkers = move.run(posterior, walkers, sweeps, self._rng)
             walkers = walkers.take(~territory.holds(walkers))
             if len(walkers.x) <= RETURNING // 2:
                 return True

@@ -76,6 +76,8 @@ class Pricing:
         Whether something other than c frees the chain from heavy weights.
     most_trials : float, optional
         A limit on trials per draw, in place of one that follows from their cost.
+    log_rise : float
+        Added to the chosen log c, where an inner fit needed as much.
     """
 
     trial_seconds: float
@@ -83,6 +85,7 @@ class Pricing:
     margin: float = 1.0
     is_cycled: bool = False
     most_trials: float | None = None
+    log_rise: float = 0.0
 
     @property
     def trial_limit(self) -> float:
@@ -103,6 +106,8 @@ class Forecast:
         E[W] / Z under π: the trials that are worth one draw in importance sampling.
     heavy_mass : float
         The share of π where a chain would stay for more than a few draws.
+    log_rise : float
+        By how much log c was raised past that choice, to reach mass that an audit found.
     """
 
     log_c: float
@@ -113,6 +118,7 @@ class Forecast:
     seconds: float
     trials_per_ess: float
     heavy_mass: float = 0.0
+    log_rise: float = 0.0
 
     def missing(self, *masses: float) -> "Forecast":
         """Return the forecast, given other measurements of the unreached mass."""
@@ -141,6 +147,9 @@ def choose_constant(
     chains.seconds[1:][chains.trials[1:] > most_trials] = np.inf
     trials_per_ess = float(mass @ np.minimum(ratios, LARGEST_RATIO))
     best = chains.best(pricing, trials_per_ess)
+    if log_c is None and pricing.log_rise:
+        log_c = float(log_constants[best] + log_evidence + pricing.log_rise)
+        return choose_constant(visits, log_evidence, pricing, log_c)
     log_c = float(log_constants[best] + log_evidence) if log_c is None else log_c
     return Forecast(
         log_c=log_c,
@@ -153,6 +162,7 @@ def choose_constant(
         seconds=float(chains.seconds[best]),
         trials_per_ess=trials_per_ess,
         heavy_mass=float(chains.heavy_mass[best]),
+        log_rise=pricing.log_rise,
     )
 
 

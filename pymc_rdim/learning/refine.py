@@ -12,6 +12,7 @@ from pymc_rdim.densities.screened.fit import fit_screen, is_screenable, normalis
 from pymc_rdim.densities.student.density import StudentT
 from pymc_rdim.densities.student.fit import fit_mixture, fit_student, students_of
 from pymc_rdim.exact.proposals import Density
+from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.learning.audit import SPLIT_RANGE, Audit, audit, plan_from_pool, without_luck
 from pymc_rdim.learning.candidate import KEPT_DRAWS, Candidate
 from pymc_rdim.learning.forecast import HEAVY_MASS, Forecast
@@ -29,6 +30,10 @@ PATIENT_ROUNDS = 7  # Until then, a cheap model goes on while a chain would stay
 EXTRA_TRIALS = Allowance(0.12, 100, 40_000)  # From a hard posterior's mixture, before its audit.
 AUDITED_TRIALS = 4  # Walkers look for W that is high for a c of so many trials per ESS, or less.
 COSTLY_MASS = 5 * TOLERATED_MASS  # What confirms a model whose calls are dear.
+LOG_RISES = np.log([2, 4, 8, 16])  # Of c, if the rounds end with more than that unreached.
+# After this many audits, the median of the recent ones stands for the unreached mass. The evidence's
+# error allows for what so many more like them would find.
+STUBBORN_AUDITS, RECENT_AUDITS, LATER_AUDITS = 5, 3, 4
 STEADY = 1.15  # A patch's trials must not raise the trials per ESS by more than this factor.
 
 # A patch around few outliers is Student-t densities at some of them, at these multiples of the main
@@ -62,28 +67,40 @@ def resume(poor: Candidate, rng: Rng) -> Candidate:
 
 
 def _confirmed(learner: Learner, rng: Rng) -> Candidate:
-    posterior, findings, found = learner.posterior, learner.findings, None
+    found, masses = _learn_and_audit(learner, rng)
+    posterior, mixture, pool = learner.posterior, learner.mixture, learner.pool
+    search = learner.findings.report
+    if len(masses) >= STUBBORN_AUDITS:
+        # The last audit may have been lucky, and later ones would have gone on finding mass.
+        usual = float(np.median(masses[-RECENT_AUDITS:]))
+        learner.forecast = learner.forecast.missing(usual)
+        search = replace(search, unseen_mass=search.unseen_mass + LATER_AUDITS * usual)
+    forecast = learner.forecast if found is None else _reaching(learner, found, rng)
+    if learner.is_hard:
+        heavy, mode = pool.x[np.argsort(-pool.log_weights)[:HEAVIEST]], mixture.main_mode
+        far = heavy[np.argsort(-mode.squared_radius(heavy))[:FARTHEST]]
+        refuse_improper(posterior, heavy[0], mode, far)
+    candidate = Candidate(posterior, mixture.density, forecast, pool.draws(KEPT_DRAWS, rng), search)
+    return replace(candidate, mixture=mixture, pool=pool, audit=found)
+
+
+def _learn_and_audit(learner: Learner, rng: Rng) -> tuple[Audit | None, list[float]]:
+    """Return the last audit, and the mass that each one found unreached."""
+    is_costly, found, masses = learner.posterior.is_costly, None, []
     while not learner.is_spent:
         learner.learn()
         if learner.is_hopeless:
             break
         # Where one gap was found there are often more, and one audit can miss a gap.
-        audits = 2 if learner.mixture.patches and not posterior.is_costly else 1
-        for _ in range(audits):
+        for _ in range(2 if learner.mixture.patches and not is_costly else 1):
             found, is_confirmed = _confirm(learner, rng)
+            masses.append(learner.forecast.unreached_mass)
             if not is_confirmed:
                 break
         is_light = learner.forecast.heavy_mass < HEAVY_MASS or learner.turn >= PATIENT_ROUNDS
-        if is_confirmed and (is_light or posterior.is_costly):
+        if is_confirmed and (is_light or is_costly):
             break
-    mixture, pool = learner.mixture, learner.pool
-    if learner.is_hard:
-        heavy, mode = pool.x[np.argsort(-pool.log_weights)[:HEAVIEST]], mixture.main_mode
-        far = heavy[np.argsort(-mode.squared_radius(heavy))[:FARTHEST]]
-        refuse_improper(posterior, heavy[0], mode, far)
-    draws = pool.draws(KEPT_DRAWS, rng)
-    candidate = Candidate(posterior, mixture.density, learner.forecast, draws, findings.report)
-    return replace(candidate, mixture=mixture, pool=pool, audit=found)
+    return found, masses
 
 
 def learner_for(findings: Findings, rng: Rng) -> Learner:
@@ -127,7 +144,33 @@ def _confirm(learner: Learner, rng: Rng) -> tuple[Audit, bool]:
     suspected = found.visits.unreached_mass(level) * min(1, np.exp(level - forecast.log_c))
     doubt = max(forecast.unreached_mass, suspected)
     is_steady = forecast.trials_per_ess < STEADY * before.trials_per_ess
-    return found, is_steady and doubt < (COSTLY_MASS if posterior.is_costly else TOLERATED_MASS)
+    return found, is_steady and doubt < _tolerated(posterior)
+
+
+def _tolerated(posterior: Posterior) -> float:
+    return COSTLY_MASS if posterior.is_costly else TOLERATED_MASS
+
+
+def _reaching(learner: Learner, found: Audit, rng: Rng) -> Forecast:
+    """Raise c to reach what the rounds left, if that is affordable and new audits bear it out."""
+    posterior, first, mixture = learner.posterior, learner.forecast, learner.mixture
+    density, tolerated = mixture.density, _tolerated(posterior)
+    for log_rise in LOG_RISES if first.unreached_mass > tolerated else ():
+        log_c = first.log_c + log_rise
+        higher = steady_forecast(learner, density, rng, log_c)
+        if higher.trials > learner.pricing(density).trial_limit:
+            break
+        if max(higher.unreached_mass, found.visits.unreached_mass(log_c)) > tolerated:
+            continue
+        # In a funnel's neck, each higher c only shows the walkers more mass beyond it.
+        for _ in range(2):
+            plan = plan_from_pool(posterior, learner.pool, mixture.main_mode, True, rng)
+            found = audit(posterior, density.proposal(posterior), log_c, plan, rng)
+            higher = higher.missing(found.visits.unreached_mass(log_c))
+        _log.debug("a higher c: %s", higher)
+        if higher.unreached_mass < tolerated:
+            return replace(higher, log_rise=log_rise)
+    return first
 
 
 def steady_forecast(

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_rdim.budgets import DRAW_SECONDS, TEMPERED_SIZE, Allowance
+from pymc_rdim.budgets import DRAW_SECONDS, SMALL_SIZE, Allowance
 from pymc_rdim.densities.conditioned import Conditioned
 from pymc_rdim.densities.defensive import DefensiveMixture
 from pymc_rdim.densities.mixture import Mixture
@@ -48,7 +48,7 @@ TRIAL_FLOATS = 2**22
 
 def is_worth_integrating(posterior: Posterior) -> bool:
     """Say whether to integrate θ out, which in few coordinates would not repay the user's calls."""
-    return not posterior.runs_user_code or posterior.size > TEMPERED_SIZE
+    return not posterior.runs_user_code or posterior.size > SMALL_SIZE
 
 
 def marginal_posterior(
@@ -170,7 +170,8 @@ def price_marginal(
 
     if tail is not None:
         trials, log_evidence = _spliced(trials, log_evidence, reweighed(tail))
-    pricing = Pricing(seconds, DRAW_FACTOR * DRAW_SECONDS, MARGIN)
+    log_rise = inner.forecast.log_rise if inner else 0.0
+    pricing = Pricing(seconds, DRAW_FACTOR * DRAW_SECONDS, MARGIN, log_rise=log_rise)
     worth = effective_size(trials.mass)
     if move is not None:
         moving = seconds + move.steps * paths.step_cost

@@ -96,11 +96,12 @@ class Diagnosis:
             mixing.append("One mode.")
         if mixing:
             sections.append((" ".join(mixing), []))
-        if scouts := max(self.summary.get("scouts", [0])):
+        if "scouts" in self.summary:
+            scouts = self.summary["scouts"].max()
             checks = (
                 f"Checked by a test of drift, and by {scouts:,.0f} scouts from dispersed starts."
             )
-            sections.append((checks, []))
+            sections.append((checks if scouts else "Not checked by scouts or for drift.", []))
         if count > 1:
             columns = ["probability", *self._posterior.modes.separating[:COORDINATES_SHOWN]]
             shown = self.modes[columns][:MODES_SHOWN].map("{:.3g}".format).rename_axis(None)
@@ -206,8 +207,8 @@ def _rejection_notes(stats: Statistics, posterior: PosteriorGroup) -> dict[str, 
         notes["noise"] = _noise_advice(noise)
     if statistics.NOT_SEARCHED in stats:
         notes["search"] = (
-            "Only the scouts looked for other modes, as the likelihood is noisy, or no part of the "
-            "model is both continuous and small enough to climb in. Give any that you know in initvals."
+            "Only the scouts looked for other modes, as the model is too large or too noisy for the "
+            "search. Give any that you know in initvals."
         )
     return notes
 

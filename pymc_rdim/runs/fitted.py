@@ -10,7 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.live import Live
 
-from pymc_rdim.errors import ModelError
+from pymc_rdim.errors import BudgetError, ModelError
 from pymc_rdim.exact.chain import Chain
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.fit.envelope import Envelope
@@ -28,7 +28,10 @@ from pymc_rdim.runs.repeatability import check_repeatable, noise_size
 from pymc_rdim.search.start import Start
 from pymc_rdim.stages import listening
 
+_log = logging.getLogger("pymc.rdim")
+
 MAX_SIZE = 50_000
+CHECK_SHARE = 0.5  # Of what the fit left of max_evaluations. The rest is kept for draws.
 QUIET_SECONDS = 2.0  # A fit that ends sooner shows nothing.
 LOG_SECONDS = 30.0  # A file cannot show a live line, so it gets a new one this often.
 # A batch should repay its overhead, or with an executor keep the workers busy.
@@ -83,7 +86,7 @@ def _progress(target: Target, shown: bool) -> Iterator[None]:
         is_live = shown and (live.console.is_terminal or live.console.is_jupyter)
         while not timer.finished.wait(LOG_SECONDS):
             level = logging.INFO if shown and not is_live else logging.DEBUG
-            logging.getLogger("pymc.rdim").log(level, line())
+            _log.log(level, line())
 
     timer = threading.Timer(QUIET_SECONDS, show)
     timer.start()
@@ -141,10 +144,18 @@ def check_fitted(fitted: Fitted, rng: Rng, options: FitOptions, progressbar: boo
         return fitted
     hints = np.array([*fitted.envelope.landmarks[:, :-1], *options.hints])
     before = target.evaluations
-    with numerics(target), _progress(target, progressbar):
-        envelope = checked(
-            posterior, fitted.envelope, hints, options.effort, not options.is_given, rng
+    budget, target.budget = target.budget, before + CHECK_SHARE * (target.budget - before)
+    try:
+        with numerics(target), _progress(target, progressbar):
+            may_mend = not options.is_given
+            envelope = checked(posterior, fitted.envelope, hints, options.effort, may_mend, rng)
+    except BudgetError:
+        _log.warning(
+            "max_evaluations leaves too little to check the fit, so a mode may be missing."
         )
+        envelope = replace(fitted.envelope, report=replace(fitted.envelope.report, scouts=0))
+    finally:
+        target.budget = budget
     spent = envelope.report.evaluations + target.evaluations - before
     return replace(
         fitted, envelope=replace(envelope, report=replace(envelope.report, evaluations=spent))

@@ -41,7 +41,10 @@ def fit_once(
                 fitted = fit(replace(options, envelope=Envelope.load(path)), is_vouched=True)
                 target.evaluations = fields["evaluations"]
                 return fitted
-        fitted = fit(options, is_vouched=_has_made_draws(checkpoint, options))
+        fitted = fit(options, is_vouched=(is_vouched := _has_made_draws(checkpoint, options)))
+        if not (is_vouched or fitted.envelope.report.scouts):
+            # The budget cut its check short. With a larger one, the stored calls take it further.
+            return fitted
         fitted.envelope.save(path)
         fields = {"evaluations": target.evaluations, "start": start.tolist()}
         content = np.fromfile(path, np.uint8)

@@ -79,7 +79,7 @@ class Step(VersionedStep):
         initial_point: Any,
         compile_kwargs: Any,
     ) -> None:
-        self._chosen, self._bound = variables, None
+        self._chosen, self._bound, self._call = variables, None, SampleCall()
         self._initial_point, self._compile_kwargs = initial_point, compile_kwargs
         self.rng = np.random.default_rng(deepcopy(rng))
         # With no seed the fit is still repeatable, so that pm.sample's seed alone fixes the draws.
@@ -104,16 +104,24 @@ class Step(VersionedStep):
         if self._follows_context and model is not None and model is not self._bound:
             self._bind(model)
         self._require_model()
-        if self._target.is_stale():
+        is_new_call = False
+        if call is not None and call.seeds is not self._call.seeds:
+            self._call, self._in_sample, is_new_call = call, False, True
+        if self._target.is_stale() or (is_new_call and self._code_has_changed()):
             self._build()
             self._describe()
             self._started = False
-        if call is not None:
-            self._prepare(call)
+        if is_new_call:
+            self._prepare()
         return self._variables
 
-    def _prepare(self, call: SampleCall) -> None:
+    def _prepare(self) -> None:
         """Do whatever depends on the seed or the initvals of a call, before any chain starts."""
+
+    def _code_has_changed(self) -> bool:
+        """Forget the results of the user's code, and try it again."""
+        with np.errstate(all="ignore"):
+            return not self._target.evaluator.start_afresh()
 
     def _require_model(self) -> None:
         if self._bound is None:
@@ -132,7 +140,6 @@ class Step(VersionedStep):
         self._until_review: int
         self._remaining: int | None = None
         self._in_sample = self._started = False
-        self._chains_run: set[tuple[Any, ...]] = set()
         self._bound = model
         try:
             self._build()
@@ -172,9 +179,7 @@ class Step(VersionedStep):
         """Forget the last chain."""
         self.rng, self._remaining = rng, draws
         # The chains of one call to pm.sample share their generators' entropy.
-        seeds = rng.bit_generator.seed_seq
-        self._run = str(getattr(seeds, "entropy", None))
-        self._chain_key = os.getpid(), self._run, getattr(seeds, "spawn_key", None)
+        self._run = str(getattr(rng.bit_generator.seed_seq, "entropy", None))
         self.tune, self._in_sample, self._started = True, True, False
 
     @property
@@ -195,7 +200,7 @@ class Step(VersionedStep):
         """Make one transition from a PyMC point."""
         if self._bound is None:
             self.vars  # noqa: B018
-        if self._target.is_stale(thorough=not self._started) or self._code_has_changed():
+        if self._target.is_stale(thorough=not self._started):
             self._build()
             self._started = False
         if not self._started:
@@ -232,19 +237,6 @@ class Step(VersionedStep):
         self._until_review = self._remaining or FIRST_REVIEW
         self._start(point)
         self._started = True
-
-    def _code_has_changed(self) -> bool:
-        """At the start of each call to pm.sample, forget the user's code and try it again."""
-        if self._started or not self._in_sample:
-            return False
-        # PyMC does not announce a call, but a chain of the same one has not run before.
-        key, earlier = self._chain_key, self._chains_run
-        if key not in earlier and any(other[:2] == key[:2] for other in earlier):
-            earlier.add(key)
-            return False
-        self._chains_run = {key}
-        with np.errstate(all="ignore"):
-            return not self._target.evaluator.start_afresh()
 
     def _review(self) -> None:
         """Look for problems at the last draw, or every so often if PyMC does not tell it."""

@@ -1,7 +1,7 @@
 """The private names of PyMC's steps and traces, and what differs between its versions."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import pymc as pm
@@ -22,9 +22,9 @@ RECENT_DRAWS = 500  # The progress bar averages over about this many.
 class SampleCall(NamedTuple):
     """What a call of ``pm.sample`` was given and does not pass on to a step."""
 
-    model: pm.Model
-    seeds: list[int]
-    initvals: Any
+    model: pm.Model | None = None
+    seeds: Sequence[int] = (0,)
+    initvals: Any = None
 
 
 def calling_sample() -> SampleCall | None:

@@ -22,7 +22,6 @@ from pymc_rdim.runs.hints import hints_from, usable_hints
 from pymc_rdim.runs.options import checked_options
 from pymc_rdim.runs.run_statistics import mass_of_prior, run_statistics
 from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
-from pymc_rdim.steps.compat import SampleCall
 
 _log = logging.getLogger("pymc.rdim")
 
@@ -44,8 +43,8 @@ class RejectionIndependenceMH(Step):
     vars : variable or list of variables, optional
         What the step samples. All free variables by default.
     envelope : Envelope, path, distribution or dict, optional
-        The density h, used as given: the result of `fit_envelope`, or the file that it was saved
-        to; a PyMC ``.dist()`` or frozen SciPy distribution, for one variable in its own space; or
+        The density h: the result of `fit_envelope`, or the file that it was saved to, which is
+        only a head start if the model runs your own code or has changed; a PyMC ``.dist()`` or frozen SciPy distribution, for one variable in its own space; or
         a dict of those by name, where ``"sigma"`` means the variable's own space and
         ``"sigma_log__"`` the transformed one.
     log_c : float, optional
@@ -111,8 +110,6 @@ class RejectionIndependenceMH(Step):
         self._given = self._options.envelope
         self._executor, self._progressbar = executor, progressbar
         self._wants_executor = executor is not None
-        self._call_seeds = [0]
-        self._call_hints: list[Array] = []
         self._configure(vars, model, rng, initial_point, compile_kwargs)
 
     def _describe(self) -> None:
@@ -166,21 +163,15 @@ class RejectionIndependenceMH(Step):
                     _log.warning(message)
             self._announced = problems
 
-    def _prepare(self, call: SampleCall) -> None:
+    def _prepare(self) -> None:
         """Check the fit with each call's own seed, so that another seed is a second opinion."""
-        if call.seeds is not self._call_seeds:
-            self._call_seeds, self._call_hints = (
-                call.seeds,
-                usable_hints(self._target, call.initvals),
-            )
-            self._is_checked = self._in_sample = False
-        if not self._is_checked:
-            self._check()
-            self._describe()
+        self._check()
+        self._describe()
 
     def _check(self) -> None:
-        rng = np.random.default_rng([self._fit_seed, self._call_seeds[0]])
-        options = replace(self._options, hints=[*self._options.hints, *self._call_hints])
+        rng = np.random.default_rng([self._fit_seed, self._call.seeds[0]])
+        hints = [*self._options.hints, *usable_hints(self._target, self._call.initvals)]
+        options = replace(self._options, hints=hints)
         self._adopt(check_fitted(self._unchecked, rng, options, self._shows_progress))
         self._is_checked = True
 

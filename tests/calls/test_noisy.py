@@ -113,9 +113,9 @@ def test_draws_are_the_same_on_workers_and_after_a_resume(fitted, tmp_path):
 def test_a_reused_step_does_not_take_noise_for_a_change(fitted):
     with fitted.target.model:
         step = pymc_rdim.RejectionIndependenceMH(envelope=fitted.envelope)
-        built = step._fitted
+        built = step._unchecked
         idata = [run(step, 50, tune=10) for _ in range(2)][1]
-    assert step._fitted is built
+    assert step._unchecked is built
     assert values(idata, "rdim_noise")[0, 0] == built.noise
     kept = values(idata, "lp") - stats.norm.logpdf(values(idata, "x"))
     assert np.allclose(kept, values(idata, "estimate"))

@@ -29,7 +29,7 @@ def test_an_executors_workers_get_the_changed_function():
         assert_mean(values(run(step, 200, tune=20), "x")[..., 0], 27)
 
 
-def test_a_forked_worker_fits_again_without_the_executor():
+def test_forked_workers_get_the_new_fit_without_the_executor():
     with simulator_model(likelihood := Recorder()), ThreadPoolExecutor(2) as pool:
         step = RejectionIndependenceMH(executor=pool)
         likelihood.centre = 30.0
@@ -41,12 +41,12 @@ def test_an_unchanged_function_is_not_fitted_again_but_its_calls_are_forgotten()
         likelihood = Recorder()
         pm.Potential("p", black_box(likelihood, pm.DiscreteUniform("k", -30, 30)))
         step = RejectionIndependenceMH()
-        envelope, calls = step.envelope, []
+        density, calls = step.envelope.density, []
         for _ in range(2):
             likelihood.seen.clear()
             idata = run(step, 200, tune=20, chains=3)
             calls.append(np.array(likelihood.seen))
-    assert step.envelope is envelope
+    assert step.envelope.density is density
     assert set(values(idata, "k").ravel()) <= set(calls[1])
     # The chains of one call do share what they learn.
     assert np.unique(calls[1], return_counts=True)[1].max() <= 3

@@ -23,6 +23,7 @@ from pymc_rdim import LikelihoodError, ModelError, RejectionIndependenceMH, blac
 from pymc_rdim.calls import workers
 from pymc_rdim.model.target import Target
 from pymc_rdim.sampling import origins
+from tests.calls.test_checkpoint import SPOT_CHECKS
 from tests.support import (
     Recorder,
     assert_evidence,
@@ -47,14 +48,15 @@ def test_no_call_is_wasted(through_pymc):
             step = RejectionIndependenceMH()
             fitting = len(likelihood.seen)
             idata = run(step, 500, tune=1000)
+            before_draws = step.envelope.report.evaluations + SPOT_CHECKS
         else:
             idata = drive(draws=250)
-            fitting = origins[id(idata)].envelope.report.evaluations
+            fitting = before_draws = origins[id(idata)].envelope.report.evaluations
     seen = np.array(likelihood.seen)
     assert seen.min() >= 0
     # The call that finds the shape is not kept: the function may change before it is sampled.
     assert len(np.unique(seen[1:fitting], axis=0)) == fitting - 1
-    assert len(seen) - fitting < 1.05 * values(idata, "rdim_n_trials").sum()
+    assert len(seen) - before_draws < 1.05 * values(idata, "rdim_n_trials").sum()
     np.testing.assert_allclose(
         values(idata, "kept"), -0.5 * ((values(idata, "x") - 1) ** 2).sum(axis=-1)
     )

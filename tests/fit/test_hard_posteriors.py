@@ -86,9 +86,9 @@ def test_initvals_are_hints():
     with needle(np.zeros(4)):
         runs = [run(RejectionIndependenceMH(), initvals={"x": hint}), drive(initvals=[{"x": hint}])]
         one_chain_knows = run(RejectionIndependenceMH(), initvals=[{"x": hint}, {"x": np.zeros(4)}])
-    for idata in (*runs, drive(needle(hint))):
+    for idata in (*runs, one_chain_knows, drive(needle(hint))):
         assert_mean(values(idata, "x").sum(axis=-1) > 11, 0.5)
-    assert "initvals" in diagnose(one_chain_knows).problems[0]
+    assert_mean(values(one_chain_knows, "x")[1:].sum(axis=-1) > 11, 0.5)
 
 
 IMPROPER = {

@@ -44,7 +44,7 @@ def test_far_modes_beside_unrelated_integers(integers):
     idata = drive(far_modes(integers))
     assert_mean(values(idata, "x")[..., 0] > 0, 0.2)
     assert_evidence(idata, 0.0)
-    assert "Nothing climbed" not in str(diagnose(idata))
+    assert "Only the scouts" not in str(diagnose(idata))
 
 
 def test_the_search_itself_finds_both():
@@ -70,5 +70,5 @@ def test_a_noisy_run_says_that_it_was_not_searched():
 
     with pm.Model() as noisy:
         pm.Potential("y", black_box(estimate, pm.Normal("x"), noisy=True))
-    assert "Nothing climbed" in str(diagnose(drive(noisy, 200)))
-    assert "Nothing climbed" not in str(diagnose(drive(normal_model()[0], 200)))
+    assert "Only the scouts" in str(diagnose(drive(noisy, 200)))
+    assert "Only the scouts" not in str(diagnose(drive(normal_model()[0], 200)))

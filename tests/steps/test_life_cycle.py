@@ -291,14 +291,14 @@ def test_a_step_with_no_model_takes_each_that_it_is_sampled_in(make):
 
 
 def test_workers_never_repeat_the_fit(monkeypatch, tmp_path):
-    fit, log = RejectionIndependenceMH._fit, tmp_path / "fits"
+    fit, log = RejectionIndependenceMH._check, tmp_path / "fits"
 
     def logged(self):
         with log.open("a") as file:
             print(os.getpid(), file=file)
         return fit(self)
 
-    monkeypatch.setattr(RejectionIndependenceMH, "_fit", logged)
+    monkeypatch.setattr(RejectionIndependenceMH, "_check", logged)
     step = RejectionIndependenceMH()
     with pm.Model():
         pm.Normal("y", pm.Normal("x"), observed=pm.Data("data", [0.0]))

@@ -188,7 +188,8 @@ class Emulation(Reduction):
         assert isinstance(lift, _EmulatedLift) and lift.inner is not None
         inner, draws = lift.inner, lift.audit_plan.walkers
         posterior = replace(lift.posterior, differentiate=self.posterior.differentiate)
-        forecast = choose_constant(lift.trials, lift.log_evidence, Pricing(posterior.cost, 0.0))
+        pricing = Pricing(posterior.cost, 0.0, log_rise=inner.forecast.log_rise)
+        forecast = choose_constant(lift.trials, lift.log_evidence, pricing)
         # A hint that is as high as the draws, and that the emulator does not know, is another mode.
         heights = posterior.log_density(self.start.points)
         is_unknown = heights > inner.posterior.log_density(self.start.points) + UNKNOWN_NATS

@@ -36,7 +36,7 @@ STATES_PER_BATCH = 10  # In a chain, the pass over this many costs about one bat
 
 def summed_states(posterior: Posterior, start: Start, rng: Rng) -> list[Option]:
     """Offer each vector of integers that is independent or Markov given φ."""
-    if not (posterior.has_integers and marginal.is_worth_integrating(posterior)):
+    if not posterior.has_integers:
         return []
     x, options = finite_start(posterior, start.points, rng), []
     for members, levels in _vectors(posterior, x):
