@@ -21,7 +21,10 @@ from pymc_rdim.numerics import Array, Rng
 
 DRAWS = Allowance(0.5, 128, 256)  # Half map the territory, and half are tested for drift.
 SCOUTS = Allowance(0.001, 16, 48)
-TRIES, TRIED_FLOATS = 1000, 2**22  # Starts that are tried, to choose the scouts' from.
+TRIES, TRIED_FLOATS = (
+    Allowance(0.01, 1000, 3000),
+    2**21,
+)  # Starts that are tried, to choose the scouts' from.
 DRIFTERS = 4  # Of walkers that drift, the farthest go on as scouts.
 
 
@@ -36,6 +39,8 @@ class Opinion:
     leads, heights
         The scouts that settled where the draws never go, highest first, and their log π with
         credit for the width of the place.
+    arrived : Walkers
+        Those that came among the draws. A few draws there do not show that there are enough.
     drifting : array of bool
         The coordinates in which the draws do not follow π.
     wild : array
@@ -46,6 +51,7 @@ class Opinion:
     scouts: int
     leads: Walkers
     heights: Array
+    arrived: Walkers
     drifting: Array
     wild: Array
 
@@ -63,7 +69,7 @@ def second_opinion(
     if drifting.any():
         hints = np.vstack([hints, moved.x[np.argsort(-territory.distance(moved.x))[:DRIFTERS]]])
     count = SCOUTS.at(posterior.cost)
-    tries = max(1, min(TRIES, TRIED_FLOATS // posterior.size) // count)
+    tries = max(1, min(TRIES.at(posterior.cost), TRIED_FLOATS // posterior.size) // count)
     count = int(np.ceil(effort * count))
     hints = np.where(np.isnan(hints), rng.choice(draws.x, len(hints)), hints)
     hinted = Walkers.at(posterior, posterior.space.rounded(posterior.wrapped(hints)))
@@ -77,4 +83,6 @@ def second_opinion(
     scouts = Scouts(territory, walkers, np.vstack(changed), len(hints))
     scouts.run(rng)
     wild = wild_noise(territory, rng) if posterior.is_noisy else hints[:0]
-    return Opinion(territory, len(walkers.x), scouts.walkers, scouts.heights, drifting, wild)
+    return Opinion(
+        territory, len(walkers.x), scouts.walkers, scouts.heights, scouts.arrived, drifting, wild
+    )

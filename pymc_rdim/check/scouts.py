@@ -29,7 +29,15 @@ PACE_MEMORY = 0.6  # A scout's pace is its best recent gain, which fades by this
 
 
 class Scouts:
-    """Walkers that have not yet reached the draws, or given up."""
+    """The ``walkers`` that are still out, and those that have ``arrived`` among the draws.
+
+    Parameters
+    ----------
+    changed : array of bool
+        The coordinates in which each start differs from a draw.
+    hints : int
+        So many of the first starts never give up.
+    """
 
     def __init__(self, territory: Territory, starts: Walkers, changed: Array, hints: int) -> None:
         self._territory, self._posterior = territory, territory.posterior
@@ -40,7 +48,8 @@ class Scouts:
             self._step_size = np.full(len(starts.x), FIRST_STEP_SIZE * self._posterior.size**-0.25)
         self._width, self._pace = np.zeros(len(starts.x)), np.zeros(len(starts.x))
         self._is_hint = np.arange(len(starts.x)) < hints
-        self._keep(np.flatnonzero(np.isfinite(starts.logp) & ~territory.holds(starts)))
+        self.arrived = starts.take(slice(0))
+        self._stop_arrivals(np.isfinite(starts.logp))
 
     @property
     def heights(self) -> Array:
@@ -58,8 +67,13 @@ class Scouts:
             is_hopeful = self.heights + left * self._pace > territory.floor
             # The first rounds only find a step size.
             is_hopeful |= self._is_hint | (left > ROUNDS * 3 // 4)
-            self._keep(np.flatnonzero(is_hopeful & ~territory.holds(self.walkers)))
+            self._stop_arrivals(is_hopeful)
         self._keep(np.argsort(-self.heights))
+
+    def _stop_arrivals(self, is_hopeful: Array) -> None:
+        is_held = self._territory.holds(self.walkers)
+        self.arrived = Walkers.joined([self.arrived, self.walkers.take(is_held)])
+        self._keep(np.flatnonzero(is_hopeful & ~is_held))
 
     def _keep(self, rows: Array) -> None:
         self.walkers, self._changed = self.walkers.take(rows), self._changed[rows]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pymc_rdim.check.starts import KINDS
-from pymc_rdim.check.territory import LIGHT_MODE_NATS, MARGIN, Territory
+from pymc_rdim.check.territory import LIGHT_MODE_NATS, Territory
 from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.exact.target.terms import collector, owners
@@ -19,9 +19,10 @@ from pymc_rdim.numerics import Array, Rng
 LEAST_SITES, MOST_EFFECTS = 4, 4  # Fewer sites are left to the other scouts.
 STRIDES = 1, 3  # In a field, only sites that are some way apart share no term.
 STEPS_PER_EFFECT, BASE_STEPS = 14, 18
-DATA_SHARE = 0.4  # Of its steps, for a search that follows the data first.
+DATA_SHARE = 0.5  # Of its steps, for a search that follows the data first.
 FIRST_STEP = 0.3  # Of the prior's scale.
-GROWTH, SHRINKAGE = 1.8, 0.7  # Of a step size, after a gain and after a loss.
+GROWTH, SHRINKAGE = 1.7, 0.5  # Of a step size, after a gain and after a loss.
+TURN = 1.1  # A gain keeps its heading. A loss turns it at random, with this pull to go back.
 REACH, TIMID_REACH = 10.0, 4.0  # In the prior's scales. The user's code is not sent so far.
 SCOUTS = 4  # For each set of sites.
 
@@ -43,13 +44,14 @@ def site_starts(territory: Territory, rng: Rng) -> Iterator[tuple[Walkers, Array
 def _rivals(
     territory: Territory, x: Array, sites: Array, owner: Array, rng: Rng
 ) -> tuple[Walkers, Array]:
-    """Search from dispersed starts, and keep the highest ends that no draw is near."""
+    """Climb from the draw and from dispersed starts, and keep the best summits that differ."""
     posterior = territory.posterior
-    starts = np.vstack([kind(posterior, np.array([x, x]), rng) for kind, _ in KINDS[:3]])
+    starts = np.vstack([x, *(kind(posterior, np.array([x, x]), rng) for kind, _ in KINDS[:3])])
     search = _SiteSearch(posterior, x, sites, owner)
     ends = search.run(starts[:, sites], rng)
-    gains = search.scores(ends)[0] - search.scores(x[None, sites])[0]
-    is_away = territory.departure(search.whole(ends))[:, sites].max(axis=2) > MARGIN
+    scores = search.scores(ends)[0]
+    gains = scores - scores[0]
+    is_away = (np.abs(ends - ends[0]) > territory.frame.scale[sites]).any(axis=2)
     gains = np.where(is_away & (gains > -LIGHT_MODE_NATS), gains, -np.inf)
     best = np.argsort(-gains.max(axis=0))[:SCOUTS]
     best = best[gains.max(axis=0)[best] > -np.inf]
@@ -88,13 +90,19 @@ class _SiteSearch:
         steps = BASE_STEPS + STEPS_PER_EFFECT * values.shape[2]
         scores, sizes = self.scores(values), np.full(values.shape[:2], FIRST_STEP)
         is_odd = np.arange(len(values))[:, None] % 2 == 1
+        headings = _unit(rng.standard_normal(values.shape))
         for step in range(steps):
-            new = values + sizes[..., None] * self._scale * rng.standard_normal(values.shape)
-            new = new.clip(*self._limits)
+            new = (values + sizes[..., None] * self._scale * headings).clip(*self._limits)
             new_scores = self.scores(new)
             by_all, by_data = new_scores > scores
             gains = np.where(is_odd & (step < DATA_SHARE * steps), by_data, by_all)
             values = np.where(gains[..., None], new, values)
             scores = np.where(gains, new_scores, scores)
             sizes = np.minimum(sizes * np.where(gains, GROWTH, SHRINKAGE), 1 / FIRST_STEP)
+            turned = _unit(_unit(rng.standard_normal(values.shape)) - TURN * headings)
+            headings = np.where(gains[..., None], headings, turned)
         return values
+
+
+def _unit(vectors: Array) -> Array:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)

@@ -60,12 +60,13 @@ def _reflected(posterior: Posterior, x: Array, rng: Rng) -> Array:
     """Change signs: of whole variables, of one factor in each, or of a series from some time on."""
     chosen = _some_variables(posterior, rng, len(x))
     indices, lengths = _positions(posterior, rng)
-    places = np.floor(rng.random((len(x), 1)) * lengths)
-    parts = np.array(
-        [np.ones(x.shape, bool), indices == places, indices >= places, indices <= places]
-    )
-    chosen &= parts[rng.integers(len(parts), size=len(x)), np.arange(len(x))]
     mirror = np.where(rng.random((len(x), 1)) < 0.5, 0.0, posterior.rough_prior.centre)
+    # A series changes its sign most easily where it is near the mirror.
+    gaps = np.where(chosen & (lengths > 1), np.abs(x - mirror) / rng.random(x.shape), np.inf)
+    nearest, anywhere = gaps.argmin(axis=1)[:, None], np.floor(rng.random((len(x), 1)) * lengths)
+    places = np.where(rng.random((len(x), 1)) < 0.5, indices[nearest], anywhere)
+    parts = np.array([chosen, indices == places, indices >= places, indices <= places])
+    chosen &= parts[rng.integers(len(parts), size=len(x)), np.arange(len(x))]
     return np.where(chosen & ~posterior.space.is_integer, 2 * mirror - x, x)
 
 

@@ -7,7 +7,9 @@ from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.exact.tuner import fit_frame, wants_gradient
 from pymc_rdim.numerics import Array
 
-MARGIN = 0.5  # Of a coordinate's range. For a normal, that ends five standard deviations out.
+# A coordinate may pass its range by a share of it. That is at least this much, and enough that a
+# normal's draws, which span so many standard deviations, would exceed it with only this chance.
+LEAST_MARGIN, NORMAL_RANGE, CHANCE_BEYOND = 0.15, 5.5, 0.05
 # A point may be as far from its nearest draw as the first of these quantiles of the draws' own
 # distances, plus so many gaps between the two, and this much more in the frame.
 QUANTILES, GAPS, NEIGHBOUR_SLACK = (0.5, 0.9), 2.0, 0.5
@@ -38,8 +40,13 @@ class Territory:
         self.level = float(np.median(draws.logp))
         self.floor = self.level - LIGHT_MODE_NATS - HEIGHT_SIGMAS * float(draws.logp.std())
         x, logp = Walkers.joined([draws, others])
-        self._low, self._high = x.min(axis=0), x.max(axis=0)
-        self._ceiling = logp.max() + MARGIN * np.ptp(logp) + 1
+        low, high = x.min(axis=0), x.max(axis=0)
+        sigmas = np.sqrt(2 * np.log(posterior.size / CHANCE_BEYOND))
+        margin = max(LEAST_MARGIN, sigmas / NORMAL_RANGE - 0.5) * np.maximum(
+            high - low, self.frame.scale
+        )
+        self._low, self._high = low - margin, high + margin
+        self._ceiling = logp.max() + (logp.max() - self.level) / 2 + 1
         self._z = self._whitened(draws.x)
         usual, far = np.quantile(self.distance(others.x), QUANTILES)
         self._reach = usual + GAPS * (far - usual) + NEIGHBOUR_SLACK
@@ -54,14 +61,13 @@ class Territory:
         squares = (z**2).sum(axis=1)[:, None] + (self._z**2).sum(axis=1) - 2 * z @ self._z.T
         return np.sqrt(squares.min(axis=1).clip(min=0))
 
-    def departure(self, x: Array) -> Array:
-        """Return how far each coordinate is outside the draws' range, in units of that range."""
-        width = np.maximum(self._high - self._low, self.frame.scale)
-        return np.maximum(self._low - x, x - self._high) / width
+    def is_beyond(self, x: Array) -> Array:
+        """Mark the coordinates of each row that lie well outside the draws' range."""
+        return (x < self._low) | (x > self._high)
 
     def covers(self, x: Array) -> Array:
         """Say which rows are among the draws."""
-        return (self.departure(x).max(axis=1) < MARGIN) & (self.distance(x) < self._reach)
+        return ~self.is_beyond(x).any(axis=1) & (self.distance(x) < self._reach)
 
     def holds(self, walkers: Walkers) -> Array:
         """Say which walkers are among the draws, and not on a spike that those never stand on."""

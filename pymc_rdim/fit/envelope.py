@@ -12,7 +12,7 @@ import numpy as np
 from pymc_rdim.densities.local_fits import LocalFitMoves, LocalFits
 from pymc_rdim.exact import proposals
 from pymc_rdim.exact.chain import Chain
-from pymc_rdim.exact.moves import Move
+from pymc_rdim.exact.moves import Move, Walkers
 from pymc_rdim.exact.proposals import Density
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.exact.target.space import Space
@@ -148,6 +148,10 @@ class Envelope:
     def is_carried(self) -> bool:
         """Whether those moves make the draws, so that what the trials reach was not measured."""
         return bool(np.isnan(self.report.unreached_mass))
+
+    def with_landmarks(self, walkers: Walkers) -> "Envelope":
+        """Return it with more landmarks. The check sends a scout from any that it does not cover."""
+        return replace(self, landmarks=np.vstack([self.landmarks, np.column_stack(walkers)]))
 
     def plus(self, local: "Envelope", log_odds: float) -> "Envelope":
         """Return c·h plus another's, which adds mass at these log odds against this one's."""

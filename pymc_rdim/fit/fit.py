@@ -7,11 +7,13 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from operator import attrgetter
 
 import numpy as np
 
 from pymc_rdim.budgets import JOINT_SIZE, SMALL_SIZE, TEMPERED_SIZE
 from pymc_rdim.errors import ImproperPosteriorError, LikelihoodError, ModelError
+from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.fit.envelope import Envelope
 from pymc_rdim.fit.hybrid import Unmixed, with_local_moves
@@ -30,6 +32,7 @@ _log = logging.getLogger(__name__)
 
 # Two estimates of the log evidence may differ by so many standard errors, and so many nats more.
 EVIDENCE_SIGMAS, EVIDENCE_NATS = 4, 0.02
+MISSED_NATS = 1.0  # A poor candidate's estimate is far rougher, but seldom this much too high.
 
 
 def fit(posterior: Posterior, start: Start, rng: Rng) -> Envelope:
@@ -43,12 +46,16 @@ def fit(posterior: Posterior, start: Start, rng: Rng) -> Envelope:
         return Envelope.of(with_local_moves(posterior, start, best, rng))
     except Unmixed as unmixed:
         # Walkers may be in separate modes that are easy by themselves. The check weighs the rest.
-        x, logp = unmixed.walkers
-        local = local_candidate(unmixed.posterior, x[logp.argmax()], start.effort, rng)
-        if local is None or local.is_poor:
+        envelope = one_mode_of(unmixed.posterior, unmixed.walkers, start.effort, rng)
+        if envelope is None:
             raise ModelError(*unmixed.args) from None
-        envelope = Envelope.of(local)
-        return replace(envelope, landmarks=np.vstack([envelope.landmarks, np.c_[x, logp]]))
+        return envelope
+
+
+def one_mode_of(posterior: Posterior, walkers: Walkers, effort: float, rng: Rng) -> Envelope | None:
+    """Return a sound envelope for the highest walker's mode, with the others left as leads."""
+    local = local_candidate(posterior, walkers.x[walkers.logp.argmax()], effort, rng)
+    return None if local is None or local.is_poor else Envelope.of(local).with_landmarks(walkers)
 
 
 def local_candidate(posterior: Posterior, x: Array, effort: float, rng: Rng) -> Candidate | None:
@@ -60,13 +67,23 @@ def local_candidate(posterior: Posterior, x: Array, effort: float, rng: Rng) -> 
 
 def best_candidate(posterior: Posterior, start: Start, rng: Rng) -> Candidate | None:
     """Return the first candidate that is good, or else the best of them all."""
-    best = None
+    seen: list[Candidate] = []
     for candidate in _candidates(posterior, start, rng):
         _log.debug("candidate: %s, %s", candidate.density, candidate.forecast)
-        best = min(best or candidate, candidate, key=lambda option: option.rank)
-        if best.is_good:
+        seen.append(candidate)
+        if min(seen, key=attrgetter("rank")).is_good:
             break
-    return best
+    if not seen:
+        return None
+    best, heaviest = (
+        min(seen, key=attrgetter("rank")),
+        max(seen, key=attrgetter("forecast.log_evidence")),
+    )
+    if heaviest.forecast.log_evidence < best.forecast.log_evidence + MISSED_NATS:
+        return best
+    # The other has seen mass that this one has not, so its draws go on as walkers and as leads.
+    draws = Walkers.joined([best.draws, heaviest.draws])
+    return replace(best, draws=draws.take(rng.permutation(len(draws.x))[: len(best.draws.x)]))
 
 
 def _candidates(posterior: Posterior, start: Start, rng: Rng) -> Iterator[Candidate]:

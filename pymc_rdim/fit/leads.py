@@ -1,8 +1,8 @@
 """Having an envelope checked, and weighing what the check finds.
 
-Height is not mass, so a lead is neither a verdict nor a straggler. An envelope is fitted locally from
-it, and that envelope's trials measure the mass which the first did not reach. If there is any, the two
-are added together and checked again. A lead that cannot be weighed flags the run.
+Height is not mass, so a lead is neither a verdict nor a straggler. An envelope is fitted locally
+from it, and that envelope's trials measure the mass which the first did not reach. If there is any,
+the two are added together and checked again. A lead that cannot be weighed flags the run.
 """
 
 import logging
@@ -17,7 +17,8 @@ from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.exact.tuner import Tuner, wants_gradient
 from pymc_rdim.fit.envelope import Envelope
-from pymc_rdim.fit.fit import local_candidate
+from pymc_rdim.fit.fit import local_candidate, one_mode_of
+from pymc_rdim.learning.candidate import KEPT_DRAWS
 from pymc_rdim.learning.forecast import UNREACHED, Visits
 from pymc_rdim.numerics import Array, Rng, normalise
 from pymc_rdim.stages import announce
@@ -25,18 +26,13 @@ from pymc_rdim.stages import announce
 _log = logging.getLogger(__name__)
 
 LOCAL_FITS = 6  # For a run. The user's effort multiplies it.
-RETURNING, RETURN_ROUNDS, RETURN_SWEEPS = (
-    8,
-    8,
-    4,
-)  # Walkers that try to go from a lead to the draws.
-WARINESS = (
-    3  # Where there are several modes there are often more, so scouts are this many times more.
-)
-NAMED_LEADS = 2  # Unweighed ones, which are enough to flag a run and name its variables.
+WARINESS = 3  # Where there are several modes there are often more, so scouts are more by this.
+# Walkers that try to go from a lead to the draws, and their rounds of sweeps.
+RETURNING, RETURN_ROUNDS, RETURN_SWEEPS = 8, 8, 4
 WEIGHING_TRIALS = 200
 LIGHT_NATS = 4.0  # A lead this far above the check's floor may hold more than a trace of the mass.
 UNSURE_NATS = 3.0  # By how much a poor local fit may understate its mode's mass.
+NAMED_LEADS = 2  # Unweighed ones, which are enough to flag a run and name its variables.
 
 
 def checked(
@@ -44,33 +40,36 @@ def checked(
 ) -> Envelope:
     """Return the envelope with any modes that it missed, and the check's verdict in its report."""
     posterior = replace(posterior, angle_centre=envelope.angle_centre)
-    # Where local moves carry the chain, no trial could weigh one mode against another.
-    fits = int(np.ceil(LOCAL_FITS * effort)) if may_mend and not envelope.is_carried else 0
+    fits = int(np.ceil(LOCAL_FITS * effort)) if may_mend else 0
     weigher, scouts = _Weigher(posterior, envelope.bound(posterior), fits, effort, rng), 0
     while True:
-        announce("sending out scouts")
         envelope = weigher.envelope
-        draws = envelope.chain(posterior, rng).few_draws(DRAWS.at(posterior.cost), envelope.burn_in)
-        is_wary = envelope.report.modes > 1 and not posterior.is_costly
-        opinion = second_opinion(
-            posterior, draws, hints, effort * (WARINESS if is_wary else 1), rng
-        )
+        opinion = _opinion_of(posterior, envelope, hints, effort, rng)
         scouts += opinion.scouts
         unweighed = weigher.weigh(opinion)
         if unweighed or weigher.envelope is envelope:
             break
-    envelope = weigher.envelope
     doubted = np.zeros(posterior.size, bool)
     for x in (*unweighed, *opinion.wild):
         doubted |= opinion.territory.differences(x)
-    names_at = posterior.space.names_at
     report = replace(
-        envelope.report,
+        weigher.envelope.report,
         scouts=scouts,
-        doubted=names_at(doubted),
-        drifting=names_at(opinion.drifting),
+        doubted=posterior.space.names_at(doubted),
+        drifting=posterior.space.names_at(opinion.drifting),
     )
-    return replace(envelope, report=report)
+    return replace(weigher.envelope, report=report)
+
+
+def _opinion_of(
+    posterior: Posterior, envelope: Envelope, hints: Array, effort: float, rng: Rng
+) -> Opinion:
+    announce("sending out scouts")
+    draws = envelope.chain(posterior, rng).few_draws(DRAWS.at(posterior.cost), envelope.burn_in)
+    if envelope.report.modes > 1 and not posterior.is_costly:
+        effort *= WARINESS
+    hints = np.vstack([envelope.landmarks[:, :-1], hints])
+    return second_opinion(posterior, draws, hints, effort, rng)
 
 
 class _Weigher:
@@ -84,45 +83,65 @@ class _Weigher:
         self._massless: list[Envelope] = []
 
     def weigh(self, opinion: Opinion) -> list[Array]:
-        """Add the modes that the leads stand for; return any that may matter and were not weighed."""
-        leads, unweighed = opinion.leads, []
-        for i in range(len(leads.x)):
-            lead, height = leads.take(slice(i, i + 1)), opinion.heights[i] - opinion.territory.floor
-            if any(self._reaches(known, lead) for known in (self.envelope, *self._massless)):
-                continue
-            if self._is_on_a_tail(opinion.territory, lead):
+        """Add the modes that the leads stand for; return any that may matter and are unweighed."""
+        territory, unweighed = opinion.territory, []
+        for lead, height in self._unreached(opinion):
+            is_known = any(
+                self._reaches(known, lead)[0] for known in (self.envelope, *self._massless)
+            )
+            if is_known or self._is_on_a_tail(territory, lead):
                 continue
             _log.debug("check: a lead %.1f nats above the floor", height)
+            if self._fits_left and self.envelope.is_carried:
+                self._fit_without_moves(territory.draws.take(slice(KEPT_DRAWS)))
             if not self._is_weighed(lead.x[0]) and height > LIGHT_NATS:
                 unweighed.append(lead.x[0])
             if len(unweighed) == NAMED_LEADS:
                 break
         return unweighed
 
-    def _is_on_a_tail(self, territory: Territory, lead: Walkers) -> bool:
-        """Say whether most walkers from a lead find their way back, under a move that suits it.
-
-        Then as many would come the other way if it had mass, which the test of drift would show.
-        """
-        posterior, move = self._posterior, self.envelope.move
-        move = move or Tuner(posterior, territory.draws.x, territory.frame)
-        walkers, sweeps = lead.take(np.zeros(RETURNING, int)), max(move.sweeps, RETURN_SWEEPS)
-        if not wants_gradient(posterior):
-            sweeps = max(sweeps, posterior.affordable_batches(posterior.size, 3 * posterior.size))
-        for _ in range(RETURN_ROUNDS):
-            walkers = move.run(posterior, walkers, sweeps, self._rng)
-            walkers = walkers.take(~territory.holds(walkers))
-            if len(walkers.x) <= RETURNING // 2:
-                return True
-        return False
+    def _unreached(self, opinion: Opinion) -> list[tuple[Walkers, float]]:
+        """Return the scouts that trials seldom reach, with their heights above the check's floor."""
+        scouts, heights = opinion.leads, opinion.heights
+        if not self.envelope.is_carried:
+            arrived = opinion.arrived.take(opinion.arrived.logp > opinion.territory.level)
+            scouts, heights = Walkers.joined([scouts, arrived]), np.r_[heights, arrived.logp]
+        rows = np.flatnonzero(~self._reaches(self.envelope, scouts)) if len(heights) else ()
+        return [(scouts.take(slice(i, i + 1)), heights[i] - opinion.territory.floor) for i in rows]
 
     def _log_ratios(self, envelope: Envelope, x: Array, logp: Array) -> Array:
         log_h = envelope.inner_loop(self._posterior).proposal.weigh(self._rng, x)
         return np.fmin(logp - log_h, np.inf)
 
-    def _reaches(self, envelope: Envelope, lead: Walkers) -> bool:
-        logp = self._posterior.steady_log_density(lead.x) if self._posterior.is_noisy else lead.logp
-        return self._log_ratios(envelope, lead.x, logp)[0] < envelope.log_c + np.log(UNREACHED)
+    def _reaches(self, envelope: Envelope, walkers: Walkers) -> Array:
+        x, logp = walkers
+        logp = self._posterior.steady_log_density(x) if self._posterior.is_noisy else logp
+        return self._log_ratios(envelope, x, logp) < envelope.log_c + np.log(UNREACHED)
+
+    def _is_on_a_tail(self, territory: Territory, lead: Walkers) -> bool:
+        """Say whether most walkers from a lead return. The audit has then been there too."""
+        posterior = self._posterior
+        move = self.envelope.move or Tuner(posterior, territory.draws.x, territory.frame)
+        walkers, sweeps = lead.take(np.zeros(RETURNING, int)), max(move.sweeps, RETURN_SWEEPS)
+        if not wants_gradient(posterior):
+            sweeps = max(sweeps, posterior.affordable_batches(posterior.size, 3 * posterior.size))
+        for _ in range(RETURN_ROUNDS):
+            walkers = move.run(posterior, walkers, sweeps, self._rng)
+            is_back = territory.holds(walkers)
+            if not self.envelope.is_carried:
+                is_back = self._reaches(self.envelope, walkers)
+            walkers = walkers.take(~is_back)
+            if len(walkers.x) <= RETURNING // 2:
+                return True
+        return False
+
+    def _fit_without_moves(self, draws: Walkers) -> None:
+        """Fit the draws' own mode, as a chain that local moves carry cannot weigh it."""
+        own = one_mode_of(self._posterior, draws, self._effort, self._rng)
+        if own is None:
+            self._fits_left = 0
+        else:
+            self.envelope = own.bound(self._posterior)
 
     def _is_weighed(self, x: Array) -> bool:
         """Fit from a lead, and add that envelope if it has mass that is new."""
@@ -136,10 +155,10 @@ class _Weigher:
         local = Envelope.of(candidate)
         log_share = self._log_new_mass(local) - self.envelope.report.log_evidence
         _log.debug("check: its log share is %.1f, %s", log_share, candidate.forecast)
-        if log_share + (UNSURE_NATS if candidate.is_poor else 0) < np.log(TOLERATED_MASS):
+        if candidate.is_poor:
+            return log_share + UNSURE_NATS < np.log(TOLERATED_MASS)
+        if log_share < np.log(TOLERATED_MASS):
             self._massless.append(local)
-        elif candidate.is_poor:
-            return False
         else:
             self.envelope = self.envelope.plus(local, log_share).bound(self._posterior)
         return True

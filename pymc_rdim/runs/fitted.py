@@ -142,7 +142,7 @@ def check_fitted(fitted: Fitted, rng: Rng, options: FitOptions, progressbar: boo
     target, posterior = fitted.target, fitted.posterior
     if target.others:
         return fitted
-    hints = np.array([*fitted.envelope.landmarks[:, :-1], *options.hints])
+    hints = np.reshape(options.hints, (-1, posterior.size))
     before = target.evaluations
     budget, target.budget = target.budget, before + CHECK_SHARE * (target.budget - before)
     try:
