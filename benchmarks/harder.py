@@ -1,4 +1,4 @@
-"""Twenty harder posteriors from posteriordb beside nutpie, and latent fields with known answers."""
+"""Thirty harder posteriors from posteriordb beside nutpie, and latent fields with known answers."""
 
 import json
 import multiprocessing

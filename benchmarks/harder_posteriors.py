@@ -1,4 +1,4 @@
-"""PyMC models for twenty of the harder posteriors from posteriordb.
+"""PyMC models for thirty of the harder posteriors from posteriordb.
 
 The data, the statistical models and the reference answers are credited in `benchmarks.posteriors`.
 
@@ -14,6 +14,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from numpy.typing import NDArray
+from pymc.distributions.transforms import Ordered
 from pytensor.tensor import TensorVariable
 
 from benchmarks.posteriors import Array, Data, _array
@@ -397,6 +398,208 @@ def low_dim_gauss_mix_collapse(data: Data) -> pm.Model:
     return model
 
 
+def _penalised_spline(data: Data, suffix: str) -> TensorVariable:
+    """Add the penalised part of a spline, in non-centred form, to the current model."""
+    basis = _array(data, f"Zs_{suffix}")
+    sd = pm.HalfStudentT(f"sds_{suffix}", nu=3, sigma=36)
+    z = pm.Normal(f"zs_{suffix}", mu=0, sigma=1, shape=basis.shape[1])
+    return pm.math.dot(basis, sd * z)
+
+
+def mth(data: Data) -> pm.Model:
+    """Capture-recapture with occasion effects and non-centred individual effects.
+
+    Whether an augmented individual belongs to the population is summed out.
+    """
+    y = _ints(data, "y")
+    seen = y.any(axis=1)
+    with pm.Model() as model:
+        omega = pm.Uniform("omega", lower=0, upper=1)
+        mean_p = pm.Uniform("mean_p", lower=0, upper=1, shape=data["T"])
+        sigma = pm.Uniform("sigma", lower=0, upper=5)
+        eps_raw = pm.Normal("eps_raw", mu=0, sigma=1, shape=data["M"])
+        logit_p = pm.math.logit(mean_p) + sigma * eps_raw[:, None]
+        present = pt.log(omega) + pm.logp(pm.Bernoulli.dist(logit_p=logit_p), y).sum(axis=1)
+        pm.Potential("loglik", pt.where(seen, present, pt.logaddexp(present, pt.log1p(-omega))))
+    return model
+
+
+def dogs_nonhierarchical(data: Data) -> pm.Model:
+    """Avoidance learning, with two non-centred correlated learning rates for each dog.
+
+    As in the Stan program, ``z`` multiplies the Cholesky factor and not its
+    transpose. The first trial is left out: every dog is shocked in it, which the
+    model gives probability one.
+    """
+    y = _ints(data, "y")
+    shocks, avoidances = np.cumsum(y, axis=1)[:, :-1], np.cumsum(1 - y, axis=1)[:, :-1]
+    with pm.Model() as model:
+        mu = pm.Logistic("mu_logit_ab", mu=0, s=1, shape=2)
+        chol, _, _ = pm.LKJCholeskyCov(
+            "chol_logit_ab", n=2, eta=2, sd_dist=pm.HalfNormal.dist(sigma=1), store_in_trace=False
+        )
+        z = pm.Normal("z", mu=0, sigma=1, shape=(data["n_dogs"], 2))
+        ab = pm.math.invlogit(mu + pm.math.dot(z, chol))
+        p = ab[:, 0, None] ** shocks * ab[:, 1, None] ** avoidances
+        pm.Bernoulli("y", p=p, observed=y[:, 1:])
+    return model
+
+
+def dugongs(data: Data) -> pm.Model:
+    """Length of dugongs as an asymptotic function of their age."""
+    with pm.Model() as model:
+        alpha = pm.Normal("alpha", mu=0, sigma=1000)
+        beta = pm.Normal("beta", mu=0, sigma=1000)
+        lam = pm.Uniform("lambda", lower=0.5, upper=1)
+        tau = pm.Gamma("tau", alpha=1e-4, beta=1e-4)
+        mean = alpha - beta * lam ** _array(data, "x")
+        pm.Normal("Y", mu=mean, tau=tau, observed=_array(data, "Y"))
+    return model
+
+
+def losscurve_sislob(data: Data) -> pm.Model:
+    """Insurance losses along a growth curve, with a centred loss ratio for each cohort."""
+    cohort = _index(data, "cohort_id")
+    premium = _array(data, "premium")[cohort]
+    t = _array(data, "t_value")[_index(data, "t_idx")]
+    with pm.Model() as model:
+        omega = pm.LogNormal("omega", mu=0, sigma=0.5)
+        theta = pm.LogNormal("theta", mu=0, sigma=0.5)
+        mu_lr = pm.Normal("mu_LR", mu=0, sigma=0.5)
+        sd_lr = pm.LogNormal("sd_LR", mu=0, sigma=0.5)
+        ratio = pm.LogNormal("LR", mu=mu_lr, sigma=sd_lr, shape=data["n_cohort"])
+        loss_sd = pm.LogNormal("loss_sd", mu=0, sigma=0.7)
+        power = (t / theta) ** omega
+        weibull = data["growthmodel_id"] == 1
+        growth = 1 - pt.exp(-power) if weibull else power / (1 + power)
+        mean = ratio[cohort] * premium * growth
+        pm.Normal("loss", mu=mean, sigma=loss_sd * premium, observed=_array(data, "loss"))
+    return model
+
+
+def accel_splines(data: Data) -> pm.Model:
+    """Head acceleration in a crash, with penalised splines for the mean and the log noise.
+
+    The linear coefficients are flat in Stan. Here ``bs`` is Normal(0, 1000) and
+    ``bs_sigma`` is Normal(0, 100).
+    """
+    with pm.Model() as model:
+        intercept = pm.StudentT("Intercept", nu=3, mu=-13, sigma=36)
+        bs = pm.Normal("bs", mu=0, sigma=1000, shape=data["Ks"])
+        mean = intercept + pm.math.dot(_array(data, "Xs"), bs) + _penalised_spline(data, "1_1")
+        intercept_sigma = pm.StudentT("Intercept_sigma", nu=3, mu=0, sigma=10)
+        bs_sigma = pm.Normal("bs_sigma", mu=0, sigma=100, shape=data["Ks_sigma"])
+        log_sigma = (
+            intercept_sigma
+            + pm.math.dot(_array(data, "Xs_sigma"), bs_sigma)
+            + _penalised_spline(data, "sigma_1_1")
+        )
+        pm.Normal("Y", mu=mean, sigma=pt.exp(log_sigma), observed=_array(data, "Y"))
+    return model
+
+
+def radon_centered(data: Data) -> pm.Model:
+    """Log radon on floor, with centred county intercepts and slopes."""
+    county = _index(data, "county_idx")
+    with pm.Model() as model:
+        mu_alpha = pm.Normal("mu_alpha", mu=0, sigma=10)
+        mu_beta = pm.Normal("mu_beta", mu=0, sigma=10)
+        sigma_alpha = pm.HalfNormal("sigma_alpha", sigma=1)
+        sigma_beta = pm.HalfNormal("sigma_beta", sigma=1)
+        sigma_y = pm.HalfNormal("sigma_y", sigma=1)
+        alpha = pm.Normal("alpha", mu=mu_alpha, sigma=sigma_alpha, shape=data["J"])
+        beta = pm.Normal("beta", mu=mu_beta, sigma=sigma_beta, shape=data["J"])
+        mean = alpha[county] + beta[county] * _array(data, "floor_measure")
+        pm.Normal("log_radon", mu=mean, sigma=sigma_y, observed=_array(data, "log_radon"))
+    return model
+
+
+def hier_2pl(data: Data) -> pm.Model:
+    """Two-parameter item response model with centred, correlated item parameters.
+
+    The columns of ``xi`` are the log discrimination and the difficulty.
+    """
+    item, person = _index(data, "ii"), _index(data, "jj")
+    with pm.Model() as model:
+        theta = pm.Normal("theta", mu=0, sigma=1, shape=data["J"])
+        mu = pm.Normal("mu", mu=0, sigma=np.array([1.0, 5.0]), shape=2)
+        chol, _, _ = pm.LKJCholeskyCov(
+            "chol", n=2, eta=4, sd_dist=pm.Exponential.dist(lam=0.1), store_in_trace=False
+        )
+        xi = pm.MvNormal("xi", mu=mu, chol=chol, shape=(data["I"], 2))
+        alpha, beta = pt.exp(xi[:, 0]), xi[:, 1]
+        logit_p = alpha[item] * (theta[person] - beta[item])
+        pm.Bernoulli("y", logit_p=logit_p, observed=_ints(data, "y"))
+    return model
+
+
+def latent_reg_grsm(data: Data) -> pm.Model:
+    """Generalised rating scale model, with abilities regressed on covariates.
+
+    The item difficulties and the step difficulties are normal, and each set is
+    constrained to sum to zero.
+    """
+    item, person, W = _index(data, "ii"), _index(data, "jj"), _person_covariates(data)
+    y = _ints(data, "y")
+    steps = int(y.max())
+    with pm.Model() as model:
+        alpha = pm.LogNormal("alpha", mu=1, sigma=1, shape=data["I"])
+        beta = pm.ZeroSumNormal("beta", sigma=3, shape=data["I"])
+        kappa = pm.ZeroSumNormal("kappa", sigma=3, shape=steps)
+        lambda_adj = pm.StudentT("lambda_adj", nu=3, mu=0, sigma=1, shape=data["K"])
+        theta = pm.Normal("theta", mu=pm.math.dot(W, lambda_adj), sigma=1, shape=data["J"])
+        location = alpha[item] * theta[person] - beta[item]
+        step_totals = pt.concatenate([pt.zeros(1), pt.cumsum(kappa)])
+        logit_p = location[:, None] * np.arange(steps + 1) - step_totals
+        pm.Categorical("y", logit_p=logit_p, observed=y)
+    return model
+
+
+def surgical(data: Data) -> pm.Model:
+    """Mortality after surgery in twelve hospitals, with centred hospital log odds."""
+    with pm.Model() as model:
+        mu = pm.Normal("mu", mu=0, sigma=1000)
+        sigmasq = pm.InverseGamma("sigmasq", alpha=1e-3, beta=1e-3)
+        b = pm.Normal("b", mu=mu, sigma=pt.sqrt(sigmasq), shape=data["N"])
+        pm.Binomial("r", n=_ints(data, "n"), logit_p=b, observed=_ints(data, "r"))
+    return model
+
+
+def stochastic_level_seasonal(data: Data) -> pm.Model:
+    """Log road casualties, with a centred random-walk level and a centred monthly pattern.
+
+    The level is confined to three standard deviations around the mean of ``y``.
+    The scales of the seasonal, level and observation noise are in increasing
+    order. ``beta``, ``lambda`` and the first eleven seasonal terms are flat in
+    Stan and Normal(0, 10) here.
+    """
+    n, y = data["n"], _array(data, "y")
+    reach = 3 * y.std(ddof=1)
+    with pm.Model() as model:
+        sigma = pm.HalfStudentT(
+            "sigma",
+            nu=4,
+            sigma=1,
+            shape=3,
+            default_transform=Ordered(positive=True),
+            initval=np.array([0.5, 1.0, 1.5]),
+        )
+        beta = pm.Normal("beta", mu=0, sigma=10)
+        lam = pm.Normal("lambda", mu=0, sigma=10)
+        mu = pm.Uniform("mu", lower=y.mean() - reach, upper=y.mean() + reach, shape=n)
+        pm.Potential("level_steps", pm.logp(pm.Normal.dist(mu=mu[:-1], sigma=sigma[1]), mu[1:]))
+        seasonal = pm.AR(
+            "seasonal",
+            rho=-np.ones(11),
+            sigma=sigma[0],
+            init_dist=pm.Normal.dist(mu=0, sigma=10, shape=11),
+            shape=n,
+        )
+        mean = mu + seasonal + beta * _array(data, "x") + lam * _array(data, "w")
+        pm.Normal("y", mu=mean, sigma=sigma[2], observed=y)
+    return model
+
+
 POSTERIORS: dict[str, tuple[str, Callable[[Data], pm.Model]]] = {
     "GLMM_Poisson_data-GLMM_Poisson_model": ("GLMM_Poisson_data", glmm_poisson),
     "GLMM_data-GLMM1_model": ("GLMM_data", glmm1),
@@ -423,5 +626,18 @@ POSTERIORS: dict[str, tuple[str, Callable[[Data], pm.Model]]] = {
     "low_dim_gauss_mix_collapse-low_dim_gauss_mix_collapse": (
         "low_dim_gauss_mix_collapse",
         low_dim_gauss_mix_collapse,
+    ),
+    "Mth_data-Mth_model": ("Mth_data", mth),
+    "dogs-dogs_nonhierarchical": ("dogs", dogs_nonhierarchical),
+    "dugongs_data-dugongs_model": ("dugongs_data", dugongs),
+    "loss_curves-losscurve_sislob": ("loss_curves", losscurve_sislob),
+    "mcycle_splines-accel_splines": ("mcycle_splines", accel_splines),
+    "radon_mn-radon_variable_intercept_slope_centered": ("radon_mn", radon_centered),
+    "sat-hier_2pl": ("sat", hier_2pl),
+    "science_irt-grsm_latent_reg_irt": ("science_irt", latent_reg_grsm),
+    "surgical_data-surgical_model": ("surgical_data", surgical),
+    "uk_drivers-state_space_stochastic_level_stochastic_seasonal": (
+        "uk_drivers",
+        stochastic_level_seasonal,
     ),
 }

@@ -17,4 +17,4 @@ class LikelihoodError(RuntimeError):
 
 
 class BudgetError(RuntimeError):
-    """``max_evaluations`` ran out before there was anything to return."""
+    """``max_evaluations`` or ``max_seconds`` ran out before there was anything to return."""

@@ -1,5 +1,6 @@
 """Fitting an envelope by itself, and looking at it."""
 
+import time
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -15,9 +16,9 @@ from pymc_rdim.model.target import Target
 from pymc_rdim.model.variables import value_variables
 from pymc_rdim.numerics import Array
 from pymc_rdim.results.plots import plot_trials
-from pymc_rdim.runs.fitted import fit_target
+from pymc_rdim.runs.fitted import fit_target, fitting_within
 from pymc_rdim.runs.hints import hints_from
-from pymc_rdim.runs.options import checked_options
+from pymc_rdim.runs.options import checked_options, checked_seconds
 from pymc_rdim.sampling import origins
 from pymc_rdim.steps.rejection import RejectionIndependenceMH
 
@@ -31,6 +32,7 @@ def fit_envelope(
     initvals: Any = None,
     executor: Executor | None = None,
     effort: float = 1.0,
+    max_seconds: float | None = None,
     progressbar: bool = True,
     model: pm.Model | None = None,
     rng: Any = None,
@@ -48,6 +50,8 @@ def fit_envelope(
         Evaluates the likelihood.
     effort : float, default 1
         Scales the search for modes. Raise it to be surer that none is missed.
+    max_seconds : float, optional
+        End by then with the best sound envelope, or raise `BudgetError`.
     progressbar : bool, default True
         Whether a fit that takes more than two seconds shows its progress.
     model : pymc.Model, optional
@@ -60,12 +64,13 @@ def fit_envelope(
     -------
     Envelope
     """
-    model = pm.modelcontext(model)
+    model, limit, began = pm.modelcontext(model), checked_seconds(max_seconds), time.monotonic()
     target = Target(model, value_variables(model, vars), None, compile_kwargs, executor)
     generator = np.random.default_rng(0 if rng is None else rng)
     hints, draws = hints_from(target, initvals)
     options = replace(checked_options(effort=effort), hints=hints, draws=draws)
-    return fit_target(target, generator, options, progressbar=progressbar).envelope
+    with fitting_within(limit, began + limit - time.monotonic()):
+        return fit_target(target, generator, options, progressbar=progressbar).envelope
 
 
 def plot_envelope(

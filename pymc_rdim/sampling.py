@@ -20,15 +20,16 @@ from rich.progress import MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from pymc_rdim.calls.checkpoint import Checkpoint
 from pymc_rdim.calls.workers import WorkersFailed
+from pymc_rdim.deadline import OutOfTime, within
 from pymc_rdim.errors import BudgetError
-from pymc_rdim.exact.chain import Draws
+from pymc_rdim.exact.chain import BLOCK_DRAWS, Draws
 from pymc_rdim.model.recorded import Recorded
 from pymc_rdim.model.variables import value_variables
 from pymc_rdim.results.diagnostics import diagnose
 from pymc_rdim.results.problems import is_hybrid, rejection_problems
-from pymc_rdim.runs.fitted import Fitted, fit_target, numerics
+from pymc_rdim.runs.fitted import Fitted, fit_target, fitting_within, numerics
 from pymc_rdim.runs.hints import hints_from
-from pymc_rdim.runs.options import MOST_SEEDS, checked_options
+from pymc_rdim.runs.options import MOST_SEEDS, checked_options, checked_seconds
 from pymc_rdim.runs.resume import ResumableTarget
 from pymc_rdim.runs.run_statistics import mass_of_prior, run_statistics, sparing_the_draws
 from pymc_rdim.runs.stored_run import Chains, fit_once
@@ -40,12 +41,18 @@ _log = logging.getLogger("pymc.rdim")
 ROUND_SECONDS, LEAST_ROUND, WORKERS_ROUND = 0.25, 50, 512
 ROUND_NUMBERS = 2**20  # Its draws hold at most this many numbers.
 LEAST_DRAWS_FOR_ESS = 20
+# By these shares of max_seconds the fit ends, and the draws do. The prior's constant has the rest.
+FIT_SHARE, DRAWS_SHARE = 0.8, 0.95
+# A round that time cuts short is lost. So with a limit, the first has so many draws, each fills at
+# most this share of the time that is left, and a hybrid chain's walkers hand theirs over this often.
+FIRST_TIMED_ROUND, TIMED_SHARE, TIMED_BLOCK = 2, 0.5, 48
 # Short of target_ess, a run grows by nearly the shortfall, as the ESS is only an estimate.
 GROWTH_SHARE, LEAST_GROWTH, MOST_GROWTH = 0.9, 1.005, 4
 
 # The fit behind each result, by its id, for as long as it lives. It cannot be put in the result
 # itself, which must stay fit to save.
 origins: dict[int, Fitted] = {}
+_CAUSES = {BudgetError: "max_evaluations ran out", OutOfTime: "max_seconds ran out"}
 _NOT_TAKEN = {
     "tune": "the fit takes the place of tuning, so leave it out",
     "cores": "pass executor= to evaluate the likelihood in parallel",
@@ -60,6 +67,7 @@ def sample(
     random_seed: Any = None,
     target_ess: float | None = None,
     max_evaluations: int | None = None,
+    max_seconds: float | None = None,
     executor: Executor | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     envelope: Any = None,
@@ -86,6 +94,8 @@ def sample(
         Draw until every free variable has this bulk effective sample size.
     max_evaluations : int, optional
         Stop before evaluating the likelihood more often than this, the fit included.
+    max_seconds : float, optional
+        Return the draws so far by then, or raise `BudgetError` if there are none.
     executor : concurrent.futures.Executor, optional
         Evaluates the likelihood. The draws do not depend on it.
     checkpoint : path-like, optional
@@ -115,7 +125,7 @@ def sample(
         remedy = _NOT_TAKEN.get(name, "help(pymc_rdim.sample) lists the arguments")
         raise TypeError(f"pymc_rdim.sample takes no {name}=: {remedy}.")
     began, options = time.monotonic(), checked_options(envelope, log_c, effort)
-    model = pm.modelcontext(model)
+    model, limit = pm.modelcontext(model), checked_seconds(max_seconds)
     draws, chains = _count("draws", draws), _count("chains", chains)
     target_ess = None if target_ess is None else _count("target_ess", np.ceil(target_ess))
     target = ResumableTarget(model, value_variables(model, None), None, compile_kwargs, executor)
@@ -135,20 +145,29 @@ def sample(
                 seed = store.header["seed"]
             fit_rng, *rngs = np.random.default_rng(seed).spawn(chains + 1)
             fit = partial(fit_target, target, fit_rng, progressbar=progressbar)
-            fitted = fit_once(store, target, options, fit) if store else fit(options)
-            run = _Run(fitted, recorded, rngs, store)
+            with fitting_within(limit, began + FIT_SHARE * limit - time.monotonic()):
+                fitted = fit_once(store, target, options, fit) if store else fit(options)
+            run = _Run(fitted, recorded, rngs, store, began + DRAWS_SHARE * limit)
             stack.enter_context(numerics(target))
             run.sample(draws, target_ess, progressbar, resumable=checkpoint is not None)
         except WorkersFailed as failure:
             raise failure.__cause__ from None  # type: ignore[misc]
-        except BudgetError:
+        except OutOfTime:
+            raise BudgetError(
+                f"max_seconds={limit:g} ran out before the first draw. Raise it, and pass "
+                "checkpoint= to keep the fit."
+            ) from None
+        except BudgetError as error:
+            if error.args:
+                raise
             raise BudgetError(
                 f"max_evaluations={max_evaluations:,} ran out before the first draw. A fit takes "
                 "a few thousand for ten parameters: raise it, and pass checkpoint= to keep what "
                 "was spent."
             ) from None
+    left = max(began + limit - time.monotonic(), (1 - DRAWS_SHARE) * limit)
     columns, stats = run.values(recorded.wanted), run.statistics()
-    constants = run_statistics(fitted, mass_of_prior(fitted), options)
+    constants = run_statistics(fitted, mass_of_prior(fitted, left, progressbar), options)
     stats |= {name: np.full(stats["lp"].shape, value) for name, value in constants.items()}
     variables = list(recorded.wanted.values())
     trace = filled_trace(model, variables, columns, stats, time.monotonic() - began)
@@ -181,10 +200,19 @@ class _Run:
     """Chains that advance in turn, so that they are of equal length whenever the run stops."""
 
     def __init__(
-        self, fitted: Fitted, recorded: Recorded, rngs: list[Any], checkpoint: Checkpoint | None
+        self,
+        fitted: Fitted,
+        recorded: Recorded,
+        rngs: list[Any],
+        checkpoint: Checkpoint | None,
+        deadline: float,
     ) -> None:
         self._fitted, self._recorded, self._count = fitted, recorded, len(rngs)
-        self._chains = Chains(fitted, rngs, checkpoint)
+        self._deadline, self._is_timed = deadline, math.isfinite(deadline)
+        self._chains = Chains(
+            fitted, rngs, checkpoint, TIMED_BLOCK if self._is_timed else BLOCK_DRAWS
+        )
+        self._timed_round = FIRST_TIMED_ROUND if self._is_timed else math.inf
         self._values: list[list[Draws]] = []
         self._statistics: list[list[Draws]] = []
         self._length = 0
@@ -204,11 +232,11 @@ class _Run:
                     if target_ess is not None and self._length == wanted:
                         wanted = self._needed_for(target_ess)
                     bar.update(task, completed=self._length * count, total=wanted * count)
-        except (BudgetError, KeyboardInterrupt) as stop:
+        except (BudgetError, OutOfTime, KeyboardInterrupt) as stop:
             # With a checkpoint nothing is lost, and a short run should not pass for a whole one.
             if not self._length or (resumable and isinstance(stop, KeyboardInterrupt)):
                 raise
-            cause = "max_evaluations ran out" if isinstance(stop, BudgetError) else "Interrupted"
+            cause = _CAUSES.get(type(stop), "Interrupted")
             _log.warning("%s after %d of %d draws in each chain.", cause, self._length, wanted)
 
     def _extend(self, missing: int, advance: Callable[[int], None]) -> None:
@@ -230,9 +258,15 @@ class _Run:
         affordable = (target.budget - target.evaluations) / (2 * trials * self._count)
         # Burn-in goes with the first batch, as workers would idle through one of its own.
         burn = 0 if self._length else self._fitted.envelope.burn_in
-        count = int(max(1, min(missing, most, affordable - burn)))
+        count = int(max(1, min(missing, most, affordable - burn, self._timed_round)))
         later = int(max(0, min(missing, affordable - burn) - count))
-        return self._chains.run(burn, count, later, advance)
+        began = time.monotonic()
+        with within(self._deadline - began):
+            batches = self._chains.run(burn, count, later, advance)
+        if self._is_timed:
+            now = time.monotonic()
+            self._timed_round = TIMED_SHARE * count * (self._deadline - now) / (now - began)
+        return batches
 
     def _needed_for(self, target_ess: int) -> int:
         from arviz_stats.base import array_stats
@@ -249,10 +283,18 @@ class _Run:
         return math.ceil(self._length * growth)
 
     def values(self, names: Iterable[str]) -> Draws:
-        return _joined(self._values[: len(self._statistics)], names)
+        return self._by_walker(_joined(self._values[: len(self._statistics)], names))
 
     def statistics(self) -> Draws:
-        return _joined(self._statistics, self._statistics[-1][0])
+        return self._by_walker(_joined(self._statistics, self._statistics[-1][0]))
+
+    def _by_walker(self, draws: Draws) -> Draws:
+        """Join each walker's short blocks, as mixing them up would hide its autocorrelation."""
+        if not (self._is_timed and self._fitted.envelope.is_hybrid):
+            return draws
+        walkers = _joined(self._statistics, ["rdim_walker"])["rdim_walker"]
+        rows = np.arange(self._count)[:, None], np.argsort(walkers, axis=1, kind="stable")
+        return {name: values[rows] for name, values in draws.items()}
 
 
 def _joined(rounds: list[list[Draws]], names: Iterable[str]) -> Draws:

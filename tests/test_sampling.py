@@ -109,13 +109,13 @@ def test_likely_slips_work_or_are_explained(tmp_path):
 
 
 def test_a_long_fit_writes_lines_to_the_log(monkeypatch, caplog):
-    monkeypatch.setattr("pymc_rdim.runs.fitted.QUIET_SECONDS", 0)
-    monkeypatch.setattr("pymc_rdim.runs.fitted.LOG_SECONDS", 0.002)
+    monkeypatch.setattr("pymc_rdim.runs.progress.QUIET_SECONDS", 0)
+    monkeypatch.setattr("pymc_rdim.runs.progress.LOG_SECONDS", 0.002)
     with scale_model(), caplog.at_level("INFO", "pymc.rdim"):
         fit_envelope(progressbar=False)
         assert not caplog.text
         fit_envelope()
-    assert caplog.text.count("Fitting the envelope") > 1
+    assert caplog.text.count("Fitting: ") > 1
 
 
 @pytest.mark.parametrize("mode", ["JAX", "NUMBA"])

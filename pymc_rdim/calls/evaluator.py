@@ -16,6 +16,7 @@ from pymc_rdim.calls.checkpoint import Checkpoint
 from pymc_rdim.calls.spot_checks import Call, agree, nbytes, sketch, spot_checks
 from pymc_rdim.calls.tasks import CallFailed, Row, Task, run_chunk
 from pymc_rdim.calls.workers import Workers, WorkersFailed
+from pymc_rdim.deadline import stop_if_late
 from pymc_rdim.numerics import Array
 
 MEMORY_BYTES = 2**28  # Results of the user's code are forgotten, oldest first, past this.
@@ -146,6 +147,7 @@ class Evaluator:
                 if store:
                     with _blameless():
                         store.put_call(key, name, call, seconds / len(results))
+            stop_if_late()
         if store and rows:
             with _blameless():
                 store.commit()

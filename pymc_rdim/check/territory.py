@@ -16,6 +16,7 @@ QUANTILES, GAPS, NEIGHBOUR_SLACK = (0.5, 0.9), 2.0, 0.5
 # A mode with a thousandth of the mass, and the draws' own width, lies this many nats below them. The
 # height of a point in it varies by a few standard deviations of their own.
 LIGHT_MODE_NATS, HEIGHT_SIGMAS = 7.0, 2.0
+SAME_WAY = 0.5  # Of one point's offset from the draws, for another to count as out the same way.
 
 
 class Territory:
@@ -77,3 +78,9 @@ class Territory:
         """Mark the coordinates in which a point most stands apart from the draws."""
         offsets = np.abs(x - self.frame.mean) / self.frame.scale
         return offsets >= offsets.max() / 2
+
+    def lies_towards(self, x: Array, others: Array) -> bool:
+        """Say whether any of the others is well out on the same side, wherever a point stands apart."""
+        apart = self.differences(x)
+        shares = (others - self.frame.mean)[:, apart] / (x - self.frame.mean)[apart]
+        return bool((shares > SAME_WAY).all(axis=1).any())

@@ -20,6 +20,7 @@ SECONDS_PER_COORDINATE, SECONDS_PER_PRODUCT = 2e-8, 1e-10
 class Conditional(ABC):
     """A normalised density of θ for each row of φ. It may be worked out from the model."""
 
+    kind = "latent"
     reads_model = False
 
     @property
@@ -74,6 +75,8 @@ class Gaussian(Conditional):
 class FixedGaussian(Gaussian):
     """One normal density, whatever φ is."""
 
+    kind = "normal"
+
     frame: Ellipsoid
 
     @property
@@ -121,6 +124,11 @@ class Conditioned(Density):
     def floats(self) -> int:
         """The memory that one row takes."""
         return self.conditional.floats
+
+    @property
+    def kind(self) -> str:
+        """That of θ's density."""
+        return self.conditional.kind
 
     @property
     def reads_model(self) -> bool:

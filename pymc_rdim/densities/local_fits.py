@@ -22,6 +22,8 @@ from pymc_rdim.storage import stored
 class LocalFits(Mixture):
     """A mixture in which each component starts a path of its own."""
 
+    kind = "local fits"
+
     paths: tuple[Path, ...]
 
     def bound(self, posterior: Posterior) -> "LocalFits":

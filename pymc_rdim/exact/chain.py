@@ -30,6 +30,13 @@ class Chain:
         Expected of the chain with its move.
     least_batch : int
         The fewest trials to evaluate together.
+
+    Attributes
+    ----------
+    draws_made : float
+        So far, including those that were never handed out.
+    block_draws : int
+        How many its walkers make before any is handed out.
     """
 
     def __init__(
@@ -46,6 +53,7 @@ class Chain:
         self._walkers: Walkers | None = None
         self._log_ratio = -np.inf
         self._ready: list[Draws] = []
+        self._cycles, self.draws_made, self.block_draws = 0, 0.0, BLOCK_DRAWS
 
     def restart(self, x: Array) -> None:
         """Put the chain at a point, as a single walker."""
@@ -82,22 +90,34 @@ class Chain:
         return Walkers.joined(rounds)
 
     def cycle(self, move: Move, walkers: Walkers) -> tuple[Walkers, Draws]:
-        """Make the local moves, and then offer each walker a trial."""
-        outcomes, log_c = [], self._loop.log_c
+        """Make the local moves, and then offer each walker a trial if one is due."""
+        outcomes = []
         for _ in range(move.sweeps):
             walkers, outcome = move.sweep(self._loop.posterior, walkers, self._rng)
             outcomes.append(outcome)
-        current, kept = self._weigh(walkers), self._trials.take(len(walkers.x))
-        accepted, log_probability = rejection.transition(
-            current, kept.log_ratio, log_c, kept.log_uniform
-        )
-        walkers = Walkers(kept.x, kept.logp).where(accepted, walkers)
-        log_ratios = np.where(accepted, kept.log_ratio, current)
-        return walkers, self._recorded(walkers, log_ratios, kept, accepted, log_probability) | {
-            "rdim_walker": np.arange(len(accepted)),
+        self._cycles += 1
+        self.draws_made += len(walkers.x) / move.cycles
+        is_due = self._cycles % move.trial_period == 0
+        walkers, draws = self._with_trials(walkers) if is_due else self._without_trials(walkers)
+        return walkers, draws | {
+            "rdim_walker": np.arange(len(walkers.x)),
             "rdim_walk_acceptance": np.mean([outcome.acceptance for outcome in outcomes], axis=0),
             "rdim_diverging": np.any([outcome.diverged for outcome in outcomes], axis=0),
         }
+
+    def _with_trials(self, walkers: Walkers) -> tuple[Walkers, Draws]:
+        current, kept = self._weigh(walkers), self._trials.take(len(walkers.x))
+        accepted, log_probability = rejection.transition(
+            current, kept.log_ratio, self._loop.log_c, kept.log_uniform
+        )
+        walkers = Walkers(kept.x, kept.logp).where(accepted, walkers)
+        log_ratios = np.where(accepted, kept.log_ratio, current)
+        return walkers, self._recorded(walkers, log_ratios, kept, accepted, log_probability)
+
+    def _without_trials(self, walkers: Walkers) -> tuple[Walkers, Draws]:
+        unknown, none = np.full(len(walkers.x), np.nan), np.zeros(len(walkers.x), int)
+        kept = Kept(*walkers, unknown, unknown, none, none, np.full(len(none), -np.inf))
+        return walkers, self._recorded(walkers, unknown, kept, none.astype(bool), unknown)
 
     def _weigh(self, walkers: Walkers) -> Array:
         """Return log W, which is +inf where h cannot reach a state, and −inf where π is zero."""
@@ -110,6 +130,7 @@ class Chain:
     def _by_trials(self, count: int, later: int) -> Draws:
         """Run a chain with no move. With no state yet, its first trial is accepted outright."""
         kept, log_c = self._trials.take(count, later), self._loop.log_c
+        self.draws_made += count
         start = self._walkers or Walkers(kept.x[:1], kept.logp[:1])
         held = Walkers.joined([start, Walkers(kept.x, kept.logp)])
         log_ratios = np.r_[self._log_ratio, kept.log_ratio]
@@ -123,7 +144,7 @@ class Chain:
     def _block(self, move: Move, missing: int) -> Draws:
         """Run the walkers side by side; return their draws one walker after another."""
         walkers, rounds = self._walkers or self._settled(move), []
-        for _ in range(BLOCK_DRAWS // len(walkers.x) if len(walkers.x) > 1 else missing):
+        for _ in range(self.block_draws // len(walkers.x) if len(walkers.x) > 1 else missing):
             has_left = np.zeros(len(walkers.x), bool)
             for _ in range(move.cycles):
                 walkers, draws = self.cycle(move, walkers)

@@ -102,11 +102,13 @@ def metropolis(
 class Move(ABC):
     """A kernel that leaves π invariant.
 
-    In a hybrid chain, a draw is so many ``cycles`` of so many ``sweeps`` and one trial.
+    In a hybrid chain, a draw is so many ``cycles`` of so many ``sweeps`` and one trial. Where
+    trials are dear and give only the evidence, one cycle in every ``trial_period`` has one.
     """
 
     sweeps: int = 1
     cycles: int = 1
+    trial_period: int = 1
 
     @abstractmethod
     def sweep(self, posterior: Posterior, walkers: Walkers, rng: Rng) -> tuple[Walkers, Outcome]:
@@ -154,6 +156,7 @@ class LocalMove(Move):
     step_size: float = 0.0
     duration: float = 0.0
     sweeps: int = 1
+    trial_period: int = 1
 
     @property
     def steps(self) -> int:

@@ -48,6 +48,11 @@ class Density(ABC):
     """A normalised density on flat vectors that can be sampled exactly."""
 
     @property
+    def kind(self) -> str:
+        """What a diagnosis calls it: a key of `ENVELOPES`, in ``results/statistics.py``."""
+        return "mixture"
+
+    @property
     @abstractmethod
     def cost(self) -> float:
         """A rough count of seconds to evaluate one point."""

@@ -125,7 +125,8 @@ def fit_frame(posterior: Posterior, x: Array, gradients: Array | None) -> Ellips
     spread = np.maximum(x.std(axis=0), LEAST_SPREAD * posterior.rough_prior.scale)
     samples = [(x - mean) / spread]
     if gradients is not None:
-        slopes = (gradients - gradients.mean(axis=0)) * spread
+        slopes = np.clip(gradients * spread, -SLOPE_RANGE[1], SLOPE_RANGE[1])
+        slopes -= slopes.mean(axis=0)
         ratio = np.where(slopes.any(axis=0), slopes.std(axis=0), 1.0).clip(*SLOPE_RANGE) ** -0.5
         spread, samples = spread * ratio, [samples[0] / ratio, slopes * ratio]
     # Axes are chosen on some walkers and measured on the others, or noise would pass for length.

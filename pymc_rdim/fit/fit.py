@@ -12,14 +12,16 @@ from operator import attrgetter
 import numpy as np
 
 from pymc_rdim.budgets import JOINT_SIZE, SMALL_SIZE, TEMPERED_SIZE
+from pymc_rdim.deadline import is_hurried
 from pymc_rdim.errors import ImproperPosteriorError, LikelihoodError, ModelError
 from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.exact.tuner import wants_gradient
 from pymc_rdim.fit.envelope import Envelope
-from pymc_rdim.fit.hybrid import Unmixed, with_local_moves
+from pymc_rdim.fit.hybrid import Unmixed, by_cheaper_moves, with_local_moves
 from pymc_rdim.learning.audit import audit
 from pymc_rdim.learning.candidate import Candidate
-from pymc_rdim.learning.learner import NEARLY_GAUSSIAN, Learner
+from pymc_rdim.learning.learner import LOST_MASS, NEARLY_GAUSSIAN, Learner
 from pymc_rdim.learning.refine import refine, resume, screened
 from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.reductions import REDUCTIONS
@@ -65,20 +67,29 @@ def local_candidate(posterior: Posterior, x: Array, effort: float, rng: Rng) -> 
     return None
 
 
+def local_preview(posterior: Posterior, x: Array, effort: float, rng: Rng) -> Array | None:
+    """Return rough draws of the mode that `local_candidate` would fit, if any come cheaply."""
+    if posterior.structure is None or posterior.runs_user_code:
+        return None
+    for option in _options(posterior, Start(x[None], effort=effort, is_local=True), rng):
+        with _may_fail(posterior):
+            if (points := option.preview()) is not None:
+                return points
+    return None
+
+
 def best_candidate(posterior: Posterior, start: Start, rng: Rng) -> Candidate | None:
     """Return the first candidate that is good, or else the best of them all."""
     seen: list[Candidate] = []
     for candidate in _candidates(posterior, start, rng):
         _log.debug("candidate: %s, %s", candidate.density, candidate.forecast)
         seen.append(candidate)
-        if min(seen, key=attrgetter("rank")).is_good:
+        best = min(seen, key=attrgetter("rank"))
+        if best.is_good or (is_hurried() and not best.is_poor):
             break
     if not seen:
         return None
-    best, heaviest = (
-        min(seen, key=attrgetter("rank")),
-        max(seen, key=attrgetter("forecast.log_evidence")),
-    )
+    heaviest = max(seen, key=attrgetter("forecast.log_evidence"))
     if heaviest.forecast.log_evidence < best.forecast.log_evidence + MISSED_NATS:
         return best
     # The other has seen mass that this one has not, so its draws go on as walkers and as leads.
@@ -110,14 +121,18 @@ def _candidates(posterior: Posterior, start: Start, rng: Rng) -> Iterator[Candid
 
 def _through(reduction: Reduction | None, rng: Rng) -> Iterator[Candidate]:
     """Fit the inner posterior, lift it, audit it on the true π, and improve it while it can be."""
+    is_first = reduction is not None and not reduction.start.is_local
     while reduction is not None:
         inner = best_candidate(reduction.inner, reduction.start, rng) if reduction.inner else None
         if (lift := reduction.lift(inner, rng)) is None:
             return
+        if is_first and (carried := by_cheaper_moves(lift, rng)) is not None:
+            yield carried
+            return
         found = audit(lift.posterior, lift.proposal, lift.log_evidence + 1, lift.audit_plan, rng)
         if (candidate := reduction.price(lift, found, rng)) is not None:
             yield candidate
-        reduction = reduction.improve(lift, found, rng)
+        reduction, is_first = reduction.improve(lift, found, rng), False
 
 
 def _options(posterior: Posterior, start: Start, rng: Rng) -> list[Option]:
@@ -130,7 +145,7 @@ def _options(posterior: Posterior, start: Start, rng: Rng) -> list[Option]:
 
 @contextmanager
 def _may_fail(posterior: Posterior) -> Iterator[None]:
-    """Pass over a reduction, or a local fit, that meets a fault, if that may be its own and not the model's."""
+    """Pass over a reduction or a local fit that meets a fault, unless that is the model's own."""
     try:
         yield
     except (ModelError, LikelihoodError, np.linalg.LinAlgError) as error:
@@ -160,7 +175,9 @@ def _wants_reduction(findings: Findings, rng: Rng) -> bool:
 def _has_weak_moves(poor: Candidate) -> bool:
     """Say whether local moves would be random steps, or would have to pass between modes."""
     posterior = poor.posterior
-    is_smooth = posterior.has_gradient and not posterior.has_integers and poor.search.modes == 1
+    is_lost = poor.forecast.unreached_mass > LOST_MASS and wants_gradient(posterior)
+    is_smooth = posterior.has_gradient and not posterior.has_integers
+    is_smooth &= poor.search.modes == 1 or is_lost
     return not (is_smooth or posterior.is_noisy)
 
 

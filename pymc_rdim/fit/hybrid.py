@@ -13,18 +13,26 @@ from pymc_rdim.densities.conditioned import Conditioned, FixedGaussian
 from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.proposals import POINT, Density, Path, Proposal
 from pymc_rdim.exact.target.posterior import Posterior
+from pymc_rdim.exact.tuner import wants_gradient
 from pymc_rdim.learning.candidate import Candidate
 from pymc_rdim.learning.forecast import Forecast
 from pymc_rdim.learning.path_length import PILOT_POINTS, PathAim, choose_path
 from pymc_rdim.numerics import Rng, log_sum_exp
+from pymc_rdim.reductions.reduction import Lift
 from pymc_rdim.search.refusals import isolated_point_error
 from pymc_rdim.search.start import SearchReport, Start
-from pymc_rdim.search.walkers.warm_up import WarmUp, dispersed, warm_up
+from pymc_rdim.search.walkers.warm_up import WALKERS, WarmUp, dispersed, warm_up
 
 PATH_AIM = PathAim(spread=2.2)  # These trials give only the evidence, which tolerates more.
 TRIALS, DOMINATED = 200, 0.8  # c is this quantile of the positive W of so many trials.
 LEAST_POSSIBLE = 5  # With fewer of them positive, the inner loop would take too long.
 SHRINKAGES = 10.0 ** -np.arange(1, 13)
+# Paths are spaced out to take about this share of the moves' time, but a default run keeps 500.
+TRIAL_SHARE, LONGEST_PERIOD = 0.5, 8
+
+# Local moves are tried beside paths of this length, if an effective draw, which takes about so many
+# paths, would take this long. They must be quicker by a factor, as their evidence is rougher.
+LONG_PATH, PATHS_PER_DRAW, DEAR_DRAW_SECONDS, WORTHWHILE = 7, 4.0, 4e-3, 1.5
 
 
 class Unmixed(Exception):
@@ -53,7 +61,9 @@ def with_local_moves(
         return poor
     is_useful = poor is not None and _is_useful(poor)
     posterior = poor.posterior if poor else posterior
-    walkers = poor.draws if poor and is_useful else dispersed(posterior, start.points, rng)
+    # Trajectories soon spread walkers that start together, and spare them the climb to the mass.
+    is_start = is_useful or wants_gradient(posterior)
+    walkers = poor.draws if poor and is_start else dispersed(posterior, start.points, rng)
     warmed = warm_up(posterior, walkers, rng)
     if warmed.time > HOPELESS_TIME and poor and poor.forecast.unreached_mass < POOR_MASS:
         return poor
@@ -66,6 +76,23 @@ def with_local_moves(
         min(priced, key=lambda c: c.forecast.trials_per_ess) if priced else _close_by(warmed, rng)
     )
     return replace(best, search=poor.search) if poor else best
+
+
+def by_cheaper_moves(lift: Lift, rng: Rng) -> Candidate | None:
+    """Return a chain that local moves carry, if they give draws sooner than these paths would."""
+    posterior, plan, seconds = lift.posterior, lift.audit_plan, PATHS_PER_DRAW * lift.proposal.cost
+    if lift.path.steps < LONG_PATH or seconds < DEAR_DRAW_SECONDS or posterior.has_integers:
+        return None
+    if lift.inner is not None and lift.inner.search.modes > 1:
+        return None
+    # The largest Gumbel keys are a weighted sample without replacement.
+    rows = np.argsort(-plan.log_mass - rng.gumbel(size=len(plan.log_mass)))[: WALKERS.least]
+    limit = seconds / posterior.gradient_cost / WORTHWHILE
+    warmed = warm_up(posterior, plan.walkers.take(rows), rng, limit)
+    if warmed.price > limit:
+        return None
+    carried = _cycled(lift.density, lift.path, warmed, rng)
+    return carried and replace(carried, search=lift.inner.search if lift.inner else SearchReport())
 
 
 def _is_useful(poor: Candidate) -> bool:
@@ -100,12 +127,18 @@ def _close_by(warmed: WarmUp, rng: Rng) -> Candidate:
 
 def _cycled(density: Density, path: Path, warmed: WarmUp, rng: Rng) -> Candidate | None:
     """Return these trials with the move, or None if too few of them are possible."""
-    posterior = warmed.posterior
-    if (forecast := _forecast(density.proposal(posterior, path), warmed, rng)) is None:
+    posterior, move = warmed.posterior, warmed.move
+    proposal = density.proposal(posterior, path)
+    if (forecast := _forecast(proposal, warmed, rng)) is None:
         return None
-    return Candidate(
-        posterior, density, forecast, warmed.walkers, SearchReport(), path, warmed.move
-    )
+    if path.steps:
+        # The state is weighed by a path of its own.
+        trials = (forecast.trials + 1) * proposal.cost
+        moves = warmed.evaluations * posterior.gradient_cost
+        move = replace(
+            move, trial_period=min(int(trials / moves / TRIAL_SHARE) + 1, LONGEST_PERIOD)
+        )
+    return Candidate(posterior, density, forecast, warmed.walkers, SearchReport(), path, move)
 
 
 def _forecast(proposal: Proposal, warmed: WarmUp, rng: Rng) -> Forecast | None:

@@ -6,6 +6,7 @@ the two are added together and checked again. A lead that cannot be weighed flag
 """
 
 import logging
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -17,11 +18,11 @@ from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.exact.tuner import Tuner, wants_gradient
 from pymc_rdim.fit.envelope import Envelope
-from pymc_rdim.fit.fit import local_candidate, one_mode_of
+from pymc_rdim.fit.fit import local_candidate, local_preview, one_mode_of
 from pymc_rdim.learning.candidate import KEPT_DRAWS
-from pymc_rdim.learning.forecast import UNREACHED, Visits
+from pymc_rdim.learning.forecast import CYCLED_UNREACHED, UNREACHED, Visits
 from pymc_rdim.numerics import Array, Rng, normalise
-from pymc_rdim.stages import announce
+from pymc_rdim.stages import announce, foresee
 
 _log = logging.getLogger(__name__)
 
@@ -65,7 +66,9 @@ def _opinion_of(
     posterior: Posterior, envelope: Envelope, hints: Array, effort: float, rng: Rng
 ) -> Opinion:
     announce("sending out scouts")
-    draws = envelope.chain(posterior, rng).few_draws(DRAWS.at(posterior.cost), envelope.burn_in)
+    chain, began = envelope.chain(posterior, rng), time.perf_counter()
+    draws = chain.few_draws(DRAWS.at(posterior.cost), envelope.burn_in)
+    foresee((time.perf_counter() - began) / chain.draws_made)
     if envelope.report.modes > 1 and not posterior.is_costly:
         effort *= WARINESS
     hints = np.vstack([envelope.landmarks[:, :-1], hints])
@@ -81,6 +84,7 @@ class _Weigher:
         self._posterior, self.envelope, self._rng = posterior, envelope, rng
         self._fits_left, self._effort = fits, effort
         self._massless: list[Envelope] = []
+        self._slid_back = np.empty((0, posterior.size))
 
     def weigh(self, opinion: Opinion) -> list[Array]:
         """Add the modes that the leads stand for; return any that may matter and are unweighed."""
@@ -89,7 +93,11 @@ class _Weigher:
             is_known = any(
                 self._reaches(known, lead)[0] for known in (self.envelope, *self._massless)
             )
-            if is_known or self._is_on_a_tail(territory, lead):
+            if (
+                is_known
+                or self._is_on_a_tail(territory, lead)
+                or self._slides_back(territory, lead)
+            ):
                 continue
             _log.debug("check: a lead %.1f nats above the floor", height)
             if self._fits_left and self.envelope.is_carried:
@@ -135,6 +143,21 @@ class _Weigher:
                 return True
         return False
 
+    def _slides_back(self, territory: Territory, lead: Walkers) -> bool:
+        """Say whether a fit from a lead would end among the draws.
+
+        A hierarchy has places that are high and have no room, which local moves are slow to leave.
+        With its latent variables integrated out, they are only slopes.
+        """
+        (x,) = lead.x
+        if territory.lies_towards(x, self._slid_back):
+            return True
+        points = local_preview(self._posterior, x, self._effort, self._rng)
+        if points is None or territory.covers(points).mean() <= 0.5:
+            return False
+        self._slid_back = np.vstack([self._slid_back, x])
+        return True
+
     def _fit_without_moves(self, draws: Walkers) -> None:
         """Fit the draws' own mode, as a chain that local moves carry cannot weigh it."""
         own = one_mode_of(self._posterior, draws, self._effort, self._rng)
@@ -171,4 +194,6 @@ class _Weigher:
             return local.report.log_evidence
         x, logp, log_h = x[is_possible], logp[is_possible], log_h[is_possible]
         visits = Visits(x, self._log_ratios(self.envelope, x, logp), normalise(logp - log_h))
-        return local.report.log_evidence + np.log(visits.unreached_mass(self.envelope.log_c))
+        factor = CYCLED_UNREACHED if self.envelope.is_hybrid else UNREACHED
+        unreached = visits.unreached_mass(self.envelope.log_c, factor)
+        return local.report.log_evidence + np.log(unreached)

@@ -1,5 +1,6 @@
 """An envelope that has been audited and priced, and the verdicts that choose among several."""
 
+import math
 from dataclasses import dataclass
 
 from pymc_rdim.budgets import POOR_MASS, POOR_TIME, SMALL_SIZE, TOLERATED_MASS
@@ -60,16 +61,23 @@ class Candidate:
         return self.mixture, self.pool
 
     @property
+    def is_carried(self) -> bool:
+        """Whether local moves make the draws, so that what the trials reach was not measured."""
+        return math.isnan(self.forecast.unreached_mass)
+
+    @property
     def is_poor(self) -> bool:
         """Whether it would give unsound draws without local moves to carry the chain."""
         # Long stays that are the noise's doing would hold local moves too.
         is_slow = self.forecast.autocorrelation_time > POOR_TIME and not self.posterior.is_noisy
-        return is_slow or self.forecast.unreached_mass > POOR_MASS
+        return not self.is_carried and (is_slow or self.forecast.unreached_mass > POOR_MASS)
 
     @property
     def is_good(self) -> bool:
         """Whether no other kind of fit is likely to repay its cost."""
         forecast = self.forecast
+        if self.is_carried:
+            return True
         if self.move is not None:
             return not self.is_poor and forecast.autocorrelation_time < GOOD_CYCLED_TIME
         if forecast.unreached_mass >= POOR_MASS / 2 or forecast.autocorrelation_time >= GOOD_TIME:
@@ -80,5 +88,5 @@ class Candidate:
     @property
     def rank(self) -> tuple[bool, bool, float, float]:
         """Orders candidates by soundness, by what they miss beyond a trace, and then by speed."""
-        missed = max(self.forecast.unreached_mass - TRACE, 0)
+        missed = 0 if self.is_carried else max(self.forecast.unreached_mass - TRACE, 0)
         return self.is_poor, not self.is_good, missed, self.forecast.seconds

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from pymc_rdim.budgets import DRAW_SECONDS, POOR_TIME
+from pymc_rdim.deadline import is_hurried
 from pymc_rdim.densities import FAMILIES
 from pymc_rdim.densities.defensive import DefensiveMixture
 from pymc_rdim.densities.family import Family, WeightedSample
@@ -17,6 +18,7 @@ from pymc_rdim.densities.screened.fit import is_screenable
 from pymc_rdim.densities.stacking import restack
 from pymc_rdim.densities.student.fit import refit_modes
 from pymc_rdim.exact.proposals import Density
+from pymc_rdim.exact.tuner import wants_gradient
 from pymc_rdim.learning.forecast import Forecast, Pricing, Visits, choose_constant
 from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.search.first_round import first_round, least_round
@@ -31,6 +33,7 @@ SECONDS_PER_COORDINATE, SECONDS_PER_PAIR = 0.02, 0.001
 # Past this for a point, the thorough treatment of a hard posterior takes minutes.
 DEAR_SECONDS = 2e-3
 PROGRESS = 0.85  # A round counts as a gain if it cuts a cost to this share.
+LOST_ROUNDS, LOST_MASS = 5, 0.5  # So many in a row that leave this much unreached end the loop.
 NEARLY_GAUSSIAN = 2.0  # Trials per ESS, past which a posterior counts as hard.
 EVEN_TRIALS_PER_ESS = 1.6  # Under this, noisy trials have too little to teach.
 
@@ -103,7 +106,7 @@ class Learner:
     @property
     def is_spent(self) -> bool:
         """Whether no round is left."""
-        return self.turn >= self.most_rounds
+        return self.turn >= self.most_rounds or (self.turn > 0 and is_hurried())
 
     @property
     def is_hopeless(self) -> bool:
@@ -157,7 +160,7 @@ class Learner:
 
     def _wants_another(self) -> bool:
         # Local moves can take over within a mode, but not between modes.
-        if self._is_very_slow and self.findings.report.modes > 1:
+        if self._is_very_slow and self.findings.report.modes > 1 and not self._is_lost:
             self.pool.add(self.mixture.density, self._size)
             return True
         if self._is_stalled or not self._has_drawn:
@@ -197,6 +200,13 @@ class Learner:
     @property
     def _is_very_slow(self) -> bool:
         return self.forecast.autocorrelation_time > 2 * POOR_TIME
+
+    @property
+    def _is_lost(self) -> bool:
+        """Whether round after round has missed most of the mass, where trajectories could go on."""
+        recent = [forecast.unreached_mass for forecast in self._history[-LOST_ROUNDS:]]
+        is_missing = len(recent) == LOST_ROUNDS and min(recent) > LOST_MASS
+        return is_missing and wants_gradient(self.posterior)
 
     @property
     def _is_stalled(self) -> bool:

@@ -16,6 +16,7 @@ from pymc_rdim.backend.literal import Compiled
 from pymc_rdim.backend.program import NANOSECOND, Program
 from pymc_rdim.backend.rearranging.sums import added, total
 from pymc_rdim.calls.evaluator import Evaluator
+from pymc_rdim.deadline import stop_if_late
 from pymc_rdim.errors import BudgetError, LikelihoodError, ModelError
 from pymc_rdim.model.crosscheck import FIRST_CHECK, TOLERANCE, Crosscheck
 from pymc_rdim.model.evaluation.door import Door
@@ -316,6 +317,7 @@ class Target(ModelTerms):
         Its outputs are joined into ``shape``, and are NaN where a matrix or parameter is invalid,
         or the graph raises one of the ``tolerated`` errors.
         """
+        stop_if_late()
         return isolating_failures(self, program, values, shape, tolerated)
 
     def offer_to_trace(self, x: Array) -> None:

@@ -27,6 +27,7 @@ from pymc_rdim.model.priors.kinds import is_imputed
 from pymc_rdim.model.priors.rough_prior import rough_prior
 from pymc_rdim.model.target import Target
 from pymc_rdim.normalising import domains
+from pymc_rdim.normalising.ancestral import AncestralSampler, can_be_drawn
 from pymc_rdim.normalising.constants import ROUNDING_ERROR, Gap
 from pymc_rdim.normalising.known import known_constant
 from pymc_rdim.normalising.validity import Validity
@@ -39,6 +40,7 @@ WANTED_ERROR = 0.002  # In nats: about the error of an evidence from 4,000 draws
 MAX_ERROR = 0.05  # Past this, an estimate's error is itself in doubt.
 MAX_ESTIMATED = 125  # Coordinates, past which an integral is not estimated.
 BATCH, MAX_BATCHES = 20_000, 8  # Importance draws, until the wanted error is met.
+LEAST_ALLOWED = 0.03  # Under this share of the prior's own draws, a fitted envelope is more exact.
 TYPICAL_DRAWS = 200  # From near the posterior, where a constant must not vary.
 PROBES = 4  # Values of its parameters at which an integral must be the same.
 SIGMAS = 5  # Standard errors by which two estimates of it may differ.
@@ -95,6 +97,18 @@ def prior_mass(target: Target, density: Density) -> PriorMass:
 
 def _gaps(found: dict[Variable, _Constant]) -> dict[str, Gap]:
     return {rv.name: value for rv, (value, _) in found.items() if isinstance(value, Gap)}
+
+
+def _ancestral_sampler(part: Target, rvs: list[Variable], rng: Rng) -> tuple[Sampler, float] | None:
+    """Return the priors' own sampler, if they have one and allow enough of its draws."""
+    if not all(can_be_drawn(part, rv) for rv in rvs):
+        return None
+    sampler = AncestralSampler(part, rvs, rng)
+    try:
+        _, log_weights = sampler(BATCH)
+    except ValueError:  # NumPy refuses some invalid parameters.
+        return None
+    return (sampler, 0.0) if np.exp(log_weights).mean() > LEAST_ALLOWED else None
 
 
 def _fitted_sampler(part: Target, rng: Rng) -> tuple[Sampler, float]:
@@ -275,7 +289,8 @@ class _Estimator:
             return _Constant(Gap.UNKNOWN)
         try:
             part = self._part(rvs, point)
-            draw, unseen_error = _fitted_sampler(part, np.random.default_rng(0))
+            rng = np.random.default_rng(0)
+            draw, unseen_error = _ancestral_sampler(part, rvs, rng) or _fitted_sampler(part, rng)
         except ImproperPosteriorError:
             return _Constant(Gap.IMPROPER)
         except ModelError:

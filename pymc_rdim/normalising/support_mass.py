@@ -47,6 +47,11 @@ def is_default(step: Any, law: Variable) -> bool:
     )
 
 
+def only_restricts(steps: Sequence[Any]) -> bool:
+    """Say whether transforms map one to one onto some values, and have no inverse elsewhere."""
+    return all(type(step) in (*_MONOTONE, Ordered) for step in steps)
+
+
 def log_support_mass(law: Variable, shape: tuple[int, ...], steps: Sequence[Any]) -> float | None:
     """Return the log probability of the transforms' image; None if there is no quick way to it."""
     order = steps[-1] if steps and type(steps[-1]) is Ordered else None

@@ -57,11 +57,19 @@ def marginal_posterior(
     log_marginal: Callable[[Array], Array],
     cost: float,
     batches: int,
+    centre: Callable[[Array], Array] | None = None,
 ) -> Posterior:
-    """Return the posterior of φ, one evaluation of which takes this many batches of the model."""
+    """Return the posterior of φ, one evaluation of which takes this many batches of the model.
+
+    If the integral may fail, ``centre`` gives the whole point at the middle of θ for one φ.
+    """
     inner = posterior.restricted(
         hyperparameters, lambda phi: log_marginal(phi) if len(phi) else np.empty(0)
     )
+    if centre is not None:
+        inner = replace(
+            inner, section=lambda phi: posterior.holding(centre(phi), hyperparameters).evaluate
+        )
     return replace(inner, cost=cost, call_cost=batches * (posterior.call_cost + USUAL_CALL_SECONDS))
 
 

@@ -14,7 +14,7 @@ from pymc_rdim.exact.proposals import POINT, Density, Path, Proposal
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.learning.audit import Audit, AuditPlan
 from pymc_rdim.learning.candidate import Candidate
-from pymc_rdim.numerics import Rng
+from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.search.start import Start
 
 
@@ -65,10 +65,21 @@ class Reduction(ABC):
 
 
 class Option(NamedTuple):
-    """A reduction that a model allows: about the size of its inner fit, and how to set it up."""
+    """A reduction that a model allows.
+
+    Attributes
+    ----------
+    difficulty : float
+        About the size of its inner fit.
+    prepare : callable
+        Sets it up.
+    preview : callable
+        Gives rough draws of the mode that its fit would describe, if that takes far less work.
+    """
 
     difficulty: float
     prepare: Callable[[], Reduction | None]
+    preview: Callable[[], Array | None] = lambda: None
 
 
 Finder = Callable[[Posterior, Start, Rng], list[Option]]

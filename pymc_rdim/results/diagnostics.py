@@ -13,6 +13,7 @@ from pymc_rdim.results import problems as rules
 from pymc_rdim.results import statistics
 from pymc_rdim.results.draws import PosteriorGroup
 from pymc_rdim.results.evidence import evidence_of
+from pymc_rdim.results.method import method_of
 from pymc_rdim.results.statistics import Statistics
 
 # Each key of the summary, with the label and format that it is shown in.
@@ -50,6 +51,8 @@ class Diagnosis:
         trusted.
     notes : list of str
         Cautions and advice that are no fault of the run.
+    method : str
+        One sentence that says what made the draws.
     ess, rhat : Series
         The bulk ESS and the R-hat of the coordinates that mix worst, worst first.
     modes : DataFrame
@@ -61,6 +64,7 @@ class Diagnosis:
     summary: dict[str, list[float]]
     trusted: dict[str, bool]
     notes: list[str]
+    method: str
     _posterior: PosteriorGroup = field(compare=False)
 
     @property
@@ -87,21 +91,26 @@ class Diagnosis:
                 sentences.append(f"{opening} {', '.join([*names[:-2], joint.join(names[-2:])])}.")
         return " ".join(sentences)
 
+    def _checks(self) -> list[str]:
+        if "scouts" not in self.summary:
+            return []
+        if scouts := max(self.summary["scouts"]):
+            return [
+                f"Checked by a test of drift, and by {scouts:,.0f} scouts from dispersed starts."
+            ]
+        return ["Not checked by scouts or for drift."]
+
     def _sections(self) -> list[tuple[str, list[str] | pd.DataFrame]]:
         """Return the report's headings, each with its sentences or its table."""
         sections: list[Any] = [(self._verdict(), self.problems + self.notes)]
         mixing = [f"Smallest ESS {v:,.0f} ({name})." for name, v in self.ess[:1].items()]
         mixing += [f"Largest R-hat {v:.3f} ({name})." for name, v in self.rhat[:1].items()]
-        if (count := len(self.modes)) == 1:
+        # Chains that disagree may be in more modes than clustering can tell apart.
+        if (count := len(self.modes)) == 1 and self.trusted["means"]:
             mixing.append("One mode.")
         if mixing:
             sections.append((" ".join(mixing), []))
-        if "scouts" in self.summary:
-            scouts = self.summary["scouts"].max()
-            checks = (
-                f"Checked by a test of drift, and by {scouts:,.0f} scouts from dispersed starts."
-            )
-            sections.append((checks if scouts else "Not checked by scouts or for drift.", []))
+        sections.append((" ".join([self.method, *self._checks()]), []))
         if count > 1:
             columns = ["probability", *self._posterior.modes.separating[:COORDINATES_SHOWN]]
             shown = self.modes[columns][:MODES_SHOWN].map("{:.3g}".format).rename_axis(None)
@@ -150,7 +159,7 @@ def diagnose(idata: Any) -> Diagnosis:
     Returns
     -------
     Diagnosis
-        With ``.ok``, ``.trusted``, ``.problems`` and ``.modes``.
+        With ``.ok``, ``.trusted``, ``.problems``, ``.method`` and ``.modes``.
     """
     moves, posterior = statistics.read(idata, "involutive_"), PosteriorGroup(idata)
     has_rejection = not moves or statistics.read(idata, "rdim_")
@@ -182,8 +191,8 @@ def diagnose(idata: Any) -> Diagnosis:
         trusted["evidence"] = evidence.reliable and "nan" not in found
         if is_sound:
             notes |= _evidence_notes(evidence.reasons, found)
-    summary = _summary(steps, moves)
-    return Diagnosis(list(found.values()), summary, trusted, list(notes.values()), posterior)
+    summary, method = _summary(steps, moves), method_of(steps, moves)
+    return Diagnosis([*found.values()], summary, trusted, [*notes.values()], method, posterior)
 
 
 def _step_problems(
@@ -235,11 +244,12 @@ def _involutive_summary(stats: Statistics) -> dict[str, float]:
 
 
 def _rejection_summary(stats: Statistics) -> dict[str, float]:
-    trials, noise = stats["rdim_n_trials"], _noise(stats)
+    has_trial, noise = stats["rdim_n_trials"] > 0, _noise(stats)
+    trials = stats["rdim_n_trials"][has_trial]
     return {
         "inner acceptance": trials.size / trials.sum(),
-        "outer acceptance": stats["rdim_accepted"].mean(),
-        "share of draws in C": stats["rdim_dominated"].mean(),
+        "outer acceptance": stats["rdim_accepted"][has_trial].mean(),
+        "share of draws in C": stats["rdim_dominated"][has_trial].mean(),
         "Pareto k of the weights": statistics.pareto_k(stats["rdim_candidate_log_weight"].ravel()),
         "longest stay": rules.stays(stats["rdim_accepted"]).max(),
         "regenerations": stats["rdim_dominated"].sum(),

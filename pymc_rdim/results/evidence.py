@@ -130,12 +130,13 @@ def _bridged(stats: statistics.Statistics) -> tuple[float, float, list[str]]:
     """
     from arviz_stats.base import array_stats
 
-    trials = stats["rdim_n_trials"][:, stats["rdim_n_trials"].all(axis=0)]
-    overlap = np.exp(-stats["rdim_log_weight"].clip(0, MOST_LOG_WEIGHT))
+    has_trial = stats["rdim_n_trials"] > 0
+    trials = stats["rdim_n_trials"][has_trial]
+    overlap = np.exp(-stats["rdim_log_weight"][has_trial].clip(0, MOST_LOG_WEIGHT))
     estimate = stats["rdim_log_c"].mean() - np.log(trials.mean() * overlap.mean())
     if trials.size < MIN_DRAWS:
-        return estimate, np.nan, [f"{trials.size} draws are too few to judge the error."]
-    error = array_stats.mcse(overlap, method="mean") if np.ptp(overlap) else 0.0
+        return estimate, np.nan, ["Too few draws had a trial to judge the error. Take more draws."]
+    error = array_stats.mcse(overlap[None], method="mean") if np.ptp(overlap) else 0.0
     mcse = np.hypot(error / overlap.mean(), trials.std() / trials.mean() / np.sqrt(trials.size))
     if overlap.mean() > MIN_OVERLAP and mcse < MAX_MCSE:
         return float(estimate), float(mcse), []

@@ -65,7 +65,7 @@ def plot_trials(
     if total > (2 if var_names else 1) * MAX_PANELS:
         worst = np.argsort([-_misfit(*column[1:]) for column in columns])[:MAX_PANELS]
         columns = [columns[i] for i in sorted(worst)]
-    outside = ~statistics.read_rejection(idata)[0]["rdim_dominated"].ravel().astype(bool)
+    outside = statistics.read_rejection(idata)[0]["rdim_log_weight"].ravel() > 0
     size = len(columns)
     width = max(LEAST_INCHES, PANEL_INCHES * size)
     figure, axes = plt.subplots(

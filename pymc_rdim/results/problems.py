@@ -39,12 +39,14 @@ def remedy(stats: Statistics) -> str:
     """Return what would help a poor fit, given what is known of the model."""
     if statistics.GIVEN in stats:
         return "Leave out envelope= and log_c=, to have them fitted."
-    change = "Tighten any vague priors"
+    peer = "pm.sample_smc" if statistics.GRADIENT_FREE in stats else "NUTS (plain pm.sample())"
     if centred := statistics.named(stats, statistics.CENTRED_PREFIX):
         change = f"Non-centre {centred} (sample it at unit scale, then multiply)"
-    if statistics.GRADIENT_FREE in stats:
-        return f"{change}, or compare with pm.sample_smc."
-    return f"{change}, or compare with NUTS (plain pm.sample())."
+    elif vague := statistics.named(stats, statistics.VAGUE_PREFIX):
+        change = f"Tighten the vague prior of {vague}"
+    else:
+        change = "Remove any symmetry or parameter that the data cannot identify"
+    return f"{change}, or compare with {peer}."
 
 
 def fit_problems(stats: Statistics, posterior: PosteriorGroup | None = None) -> dict[str, str]:
@@ -111,7 +113,7 @@ def rejection_problems(
             f"some of it may be missing. The longest stay at one point was {longest} draws."
             f"{_thinnest(stats, posterior)} {remedy(stats)}"
         )
-    elif not _is_carried(stats):
+    elif not is_carried(stats):
         # The longest stay has been judged by itself.
         draws, lengths = stats["rdim_accepted"].shape[1], np.sort(stays(stats["rdim_accepted"]))
         time = (lengths[:-1] ** 2).sum() / max(lengths[:-1].sum(), 1)
@@ -133,7 +135,7 @@ def is_hybrid(stats: Statistics) -> bool:
     return is_whole(stats) and bool(np.isfinite(stats["rdim_walk_acceptance"]).any())
 
 
-def _is_carried(stats: Statistics) -> bool:
+def is_carried(stats: Statistics) -> bool:
     """Say whether local moves carry the chain, so that its stays and its reach mean nothing."""
     return is_hybrid(stats) and bool(np.isnan(stats["rdim_unreached_mass"]).all())
 
@@ -145,7 +147,7 @@ def long_stays(stats: Statistics) -> tuple[int, bool, bool]:
     """
     lengths = stays(stats["rdim_accepted"])
     tolerated = max(LONG_STAY, LONG_STAY_SHARE * stats["rdim_accepted"].shape[1])
-    excesses = [] if _is_carried(stats) else [lengths / tolerated]
+    excesses = [] if is_carried(stats) else [lengths / tolerated]
     if is_whole(stats) and not is_hybrid(stats):
         # A weight is the stay to be expected. Under a very low c only their spread matters.
         weights = stats["rdim_candidate_log_weight"]

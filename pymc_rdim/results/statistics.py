@@ -28,6 +28,8 @@ REJECTION: dict[str, type] = {
     "rdim_log_prior_mass": float,
     "rdim_constants_mcse": float,
     "rdim_scouts": int,
+    "rdim_envelope": int,
+    "rdim_leapfrog_steps": int,
     "rdim_whole_model": bool,
 }
 INVOLUTIVE: dict[str, type] = {
@@ -42,10 +44,32 @@ IMPROPER_PREFIX = "rdim_improper_prior_"
 VARYING_PREFIX = "rdim_varying_constant_"
 UNKNOWN_PREFIX = "rdim_unknown_constant_"
 LEAD_PREFIX, DRIFT_PREFIX = "rdim_lead_", "rdim_drift_"
-CENTRED_PREFIX = "rdim_centred_"
+CENTRED_PREFIX, VAGUE_PREFIX = "rdim_centred_", "rdim_vague_"
 # Present only where they hold.
 GIVEN, GRADIENT_FREE = "rdim_given", "rdim_gradient_free"
 NOT_SEARCHED = "rdim_not_searched"
+# Each kind of density, in words. Its place here is stored as rdim_envelope, so new ones go last.
+ENVELOPES = {
+    "unknown": "an envelope",
+    "mixture": "a fitted mixture",
+    "given": "your own envelope",
+    "normal": "a normal envelope",
+    "latent": "a latent Gaussian envelope",
+    "groups": "an envelope that treats each group by itself",
+    "states": "an envelope with the discrete states summed out",
+    "emulated": "an envelope from emulators of your code",
+    "symmetric": "an envelope that is shared among labellings or phases",
+    "local fits": "envelopes that were fitted to separate modes",
+}
+# Runs that were stored before these were recorded had none of them.
+_ONCE_ABSENT = (
+    "rdim_path_length",
+    "rdim_diverging",
+    "rdim_walker",
+    "rdim_scouts",
+    "rdim_envelope",
+    "rdim_leapfrog_steps",
+)
 LEAST_TAIL_SAMPLE = 50  # Fewer weights say nothing of the shape of their tail.
 
 
@@ -112,8 +136,7 @@ def read_rejection(idata: Any) -> list[Statistics]:
     """Return the statistics of each rejection step, or raise if there are none or some are gone."""
     steps = read(idata, "rdim_")
     for step in steps:
-        # Runs that were stored before these were recorded had none of them.
-        for name in ("rdim_path_length", "rdim_diverging", "rdim_walker", "rdim_scouts"):
+        for name in _ONCE_ABSENT:
             step.setdefault(name, np.zeros_like(next(iter(step.values())), REJECTION[name]))
     missing = [name for name in REJECTION if not steps or name not in steps[0]]
     if missing:

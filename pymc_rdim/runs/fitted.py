@@ -1,15 +1,13 @@
 """A target together with its envelope: what the step and the driver both sample from."""
 
 import logging
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
-from rich.console import Console
-from rich.live import Live
 
+from pymc_rdim.deadline import OutOfTime, within
 from pymc_rdim.errors import BudgetError, ModelError
 from pymc_rdim.exact.chain import Chain
 from pymc_rdim.exact.target.posterior import Posterior
@@ -24,16 +22,14 @@ from pymc_rdim.runs.given_density import GivenDensity
 from pymc_rdim.runs.hints import head_start_from
 from pymc_rdim.runs.identity import is_fitted_to, stamped
 from pymc_rdim.runs.options import FitOptions
+from pymc_rdim.runs.progress import progress
 from pymc_rdim.runs.repeatability import check_repeatable, noise_size
 from pymc_rdim.search.start import Start
-from pymc_rdim.stages import listening
 
 _log = logging.getLogger("pymc.rdim")
 
 MAX_SIZE = 50_000
 CHECK_SHARE = 0.5  # Of what the fit left of max_evaluations. The rest is kept for draws.
-QUIET_SECONDS = 2.0  # A fit that ends sooner shows nothing.
-LOG_SECONDS = 30.0  # A file cannot show a live line, so it gets a new one this often.
 # A batch should repay its overhead, or with an executor keep the workers busy.
 BATCH_SECONDS, MOST_IN_BATCH, WORKERS_BATCH = 3e-4, 256, 32
 SPREAD_DRAWS, CORE_DRAWS = 20, 13  # Of so many draws from h, the densest are typical of π too.
@@ -68,39 +64,17 @@ def numerics(target: Target) -> Iterator[None]:
 
 
 @contextmanager
-def _progress(target: Target, shown: bool) -> Iterator[None]:
-    stages = ["starting"]
-
-    def line() -> str:
-        return f"Fitting the envelope: {stages[-1]}, {target.evaluations:,} evaluations"
-
-    live = Live(
-        get_renderable=line,
-        console=Console(stderr=True, quiet=not shown),
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )
-
-    def show() -> None:
-        live.start()
-        is_live = shown and (live.console.is_terminal or live.console.is_jupyter)
-        while not timer.finished.wait(LOG_SECONDS):
-            level = logging.INFO if shown and not is_live else logging.DEBUG
-            _log.log(level, line())
-
-    timer = threading.Timer(QUIET_SECONDS, show)
-    timer.start()
+def fitting_within(max_seconds: float, left: float) -> Iterator[None]:
+    """Give a fit or its check the seconds that are left for it, and explain if they run out."""
     try:
-        with listening(stages.append):
+        with within(left):
             yield
-        stages.append("done")
-    finally:
-        timer.cancel()
-        timer.join()
-        needs_newline = live.is_started and not live.console.is_terminal
-        live.stop()
-        if needs_newline:
-            live.console.line()
+    except OutOfTime:
+        raise BudgetError(
+            f"max_seconds={max_seconds:g} ran out before there was a sound and checked envelope. "
+            "Raise it. If the model runs your own code, pymc_rdim.sample(checkpoint=...) keeps "
+            "the calls that were made."
+        ) from None
 
 
 def fit_target(
@@ -126,7 +100,7 @@ def fit_unchecked(
     """Do the part of `fit_target` that runs with different seeds may share."""
     envelope, before = options.envelope, target.evaluations
     _refuse_too_large(target)
-    with numerics(target), _progress(target, progressbar):
+    with numerics(target), progress(target, "Fitting", progressbar):
         posterior, result = target.crosscheck.around(
             lambda: _fit(target, rng, options, is_vouched), lambda fitted: _typical(fitted[1])
         )
@@ -146,7 +120,7 @@ def check_fitted(fitted: Fitted, rng: Rng, options: FitOptions, progressbar: boo
     before = target.evaluations
     budget, target.budget = target.budget, before + CHECK_SHARE * (target.budget - before)
     try:
-        with numerics(target), _progress(target, progressbar):
+        with numerics(target), progress(target, "Checking", progressbar):
             may_mend = not options.is_given
             envelope = checked(posterior, fitted.envelope, hints, options.effort, may_mend, rng)
     except BudgetError:

@@ -157,6 +157,8 @@ class _Factor:
 class GivenDensity(Density):
     """A product of the user's distributions, one for each variable."""
 
+    kind = "given"
+
     def __init__(self, target: Target, envelope: Any) -> None:
         self._space, self._start = target.space, target.space.flatten(target.point)
         rvs = [target.model.values_to_rvs[variable] for variable in target.variables]

@@ -83,3 +83,12 @@ def _checked_log_c(log_c: Any) -> float:
             f"log_c must be one finite number, not {log_c!r}. Leave it out to have it chosen."
         )
     return float(value.item())
+
+
+def checked_seconds(max_seconds: Any) -> float:
+    """Return the limit on time, which is infinite if there is none."""
+    if max_seconds is None:
+        return np.inf
+    if not isinstance(max_seconds, numbers.Real) or not float(max_seconds) > 0:
+        raise ValueError(f"max_seconds must be a positive number or None, not {max_seconds!r}.")
+    return float(max_seconds)

@@ -110,7 +110,10 @@ class Chains:
         For each stored round not yet handed out, its evaluations and each chain's draws.
     """
 
-    def __init__(self, fitted: Fitted, rngs: list[Rng], checkpoint: Checkpoint | None) -> None:
+    def __init__(
+        self, fitted: Fitted, rngs: list[Rng], checkpoint: Checkpoint | None, block_draws: int
+    ) -> None:
+        self._block_draws = block_draws
         self._fitted, self._rngs, self._checkpoint = fitted, rngs, checkpoint
         self._name = _draws_name(fitted.envelope, len(rngs))
         self._rounds = [] if checkpoint is None else list(_rounds(checkpoint, self._name))
@@ -178,6 +181,7 @@ class Chains:
                 seeds = rng.bit_generator.seed_seq
                 rng = np.random.default_rng([seeds.entropy, origin, i])  # type: ignore[attr-defined]
             chains.append(self._fitted.chain(rng, least_batch))
+            chains[-1].block_draws = self._block_draws
             if origin:
                 chains[-1].restart(self._rounds[origin - 1][1][i]["x"][-1])
         return chains

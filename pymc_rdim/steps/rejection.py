@@ -1,6 +1,7 @@
 """The rejection-driven independence step."""
 
 import logging
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -17,9 +18,9 @@ from pymc_rdim.model.noise import refuse_step
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
 from pymc_rdim.results.problems import fit_problems, rejection_problems
-from pymc_rdim.runs.fitted import Fitted, check_fitted, fit_unchecked, numerics
+from pymc_rdim.runs.fitted import Fitted, check_fitted, fit_unchecked, fitting_within, numerics
 from pymc_rdim.runs.hints import hints_from, usable_hints
-from pymc_rdim.runs.options import checked_options
+from pymc_rdim.runs.options import checked_options, checked_seconds
 from pymc_rdim.runs.run_statistics import mass_of_prior, run_statistics
 from pymc_rdim.steps.base import Point, Stats, Step, scalar_statistics
 
@@ -43,10 +44,11 @@ class RejectionIndependenceMH(Step):
     vars : variable or list of variables, optional
         What the step samples. All free variables by default.
     envelope : Envelope, path, distribution or dict, optional
-        The density h: the result of `fit_envelope`, or the file that it was saved to, which is
-        only a head start if the model runs your own code or has changed; a PyMC ``.dist()`` or frozen SciPy distribution, for one variable in its own space; or
-        a dict of those by name, where ``"sigma"`` means the variable's own space and
-        ``"sigma_log__"`` the transformed one.
+        The density h. It may be the result of `fit_envelope`, or the file that it was saved to,
+        which is only a head start if the model runs your own code or has changed. Or it is a PyMC
+        ``.dist()`` or frozen SciPy distribution, for one variable in its own space; or a dict of
+        those by name, where ``"sigma"`` means the variable's own space and ``"sigma_log__"`` the
+        transformed one.
     log_c : float, optional
         The log of c, on the scale of the model's joint density.
     initvals : dict, list of dicts, DataTree or InferenceData, optional
@@ -55,6 +57,9 @@ class RejectionIndependenceMH(Step):
         Evaluates the likelihood. Use it with ``pm.sample(cores=1)``.
     effort : float, default 1
         Scales the search for modes. Raise it to be surer that none is missed.
+    max_seconds : float, optional
+        The fit and its check end by then with the best sound envelope, or raise `BudgetError`.
+        To limit the draws too, use `pymc_rdim.sample`.
     progressbar : bool, default True
         Whether a fit that takes more than two seconds shows its progress.
     model : pymc.Model, optional
@@ -99,6 +104,7 @@ class RejectionIndependenceMH(Step):
         initvals: Any = None,
         executor: Executor | None = None,
         effort: float = 1.0,
+        max_seconds: float | None = None,
         progressbar: bool = True,
         model: pm.Model | None = None,
         rng: Any = None,
@@ -109,6 +115,7 @@ class RejectionIndependenceMH(Step):
         self._options, self._initvals = checked_options(envelope, log_c, effort), initvals
         self._given = self._options.envelope
         self._executor, self._progressbar = executor, progressbar
+        self._max_seconds = checked_seconds(max_seconds)
         self._wants_executor = executor is not None
         self._configure(vars, model, rng, initial_point, compile_kwargs)
 
@@ -132,12 +139,17 @@ class RejectionIndependenceMH(Step):
         return super().__getstate__() | {"_executor": None}
 
     def _build(self) -> None:
+        deadline = time.monotonic() + self._max_seconds
         target = self._target = self._new_target(self._executor)
         points, draws = hints_from(target, self._initvals)
         self._options = replace(self._options, hints=points, draws=draws)
         rng = np.random.default_rng(self._fit_seed)
-        self._unchecked = fit_unchecked(target, rng, self._options, self._shows_progress)
-        self._mass = mass_of_prior(self._unchecked)
+        with fitting_within(self._max_seconds, deadline - time.monotonic()):
+            self._unchecked = fit_unchecked(target, rng, self._options, self._shows_progress)
+        # The check needs the time more, as the prior's constant serves only the evidence.
+        spare = (deadline - time.monotonic()) / 2
+        self._mass = mass_of_prior(self._unchecked, spare, self._shows_progress)
+        self._check_seconds = deadline - time.monotonic()
         self._adapts = bool(target.others) and self._given is None
         self._feeds_trace = not target.others and calls_user_code(self.model.deterministics)
         self._announced: dict[str, str] = {}
@@ -172,7 +184,8 @@ class RejectionIndependenceMH(Step):
         rng = np.random.default_rng([self._fit_seed, self._call.seeds[0]])
         hints = [*self._options.hints, *usable_hints(self._target, self._call.initvals)]
         options = replace(self._options, hints=hints)
-        self._adopt(check_fitted(self._unchecked, rng, options, self._shows_progress))
+        with fitting_within(self._max_seconds, self._check_seconds):
+            self._adopt(check_fitted(self._unchecked, rng, options, self._shows_progress))
         self._is_checked = True
 
     def _start(self, point: Point) -> None:

@@ -35,6 +35,9 @@ class Posterior:
         What the model's graph shows.
     roughness : float
         How far log π may be from a smooth function, beyond rounding.
+    section : callable, optional
+        If π is an approximate integral: from a point, to the true log density of rows with all
+        that was integrated out held at its centre there.
     runs_user_code : bool
         Whether an evaluation is a call that the user pays for, and that may fail far out.
     is_noisy : bool
@@ -52,6 +55,7 @@ class Posterior:
     differentiate: Callable[[Array], tuple[Array, Array] | None] = lambda x: None
     structure: Structure | None = None
     roughness: float = 0.0
+    section: Callable[[Array], Callable[[Array], Array]] | None = None
     runs_user_code: bool = False
     is_noisy: bool = False
     angle_centre: Array | None = None

@@ -97,6 +97,8 @@ class Emulated(Density):
     Its paths run on that ``model``; the true density alone weighs where they end.
     """
 
+    kind = "emulated"
+
     base: Density
     emulator: Emulator
     model: Posterior | None = None

@@ -99,6 +99,8 @@ class GroupEffects(Conditional):
         For each mode of φ, its place and the density of the groups there.
     """
 
+    kind = "groups"
+
     shape: tuple[int, int]
     regions: tuple[StudentT, ...]
     conditionals: tuple[Effects | Classes, ...]

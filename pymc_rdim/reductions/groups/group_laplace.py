@@ -89,6 +89,11 @@ class GroupLaplace:
             log_marginal[possible[rows]] = self._solve(phi[possible[rows]])[2].sum(axis=1)
         return log_marginal
 
+    def centre(self, phi: Array) -> Array:
+        """Return the whole point that has every group at its summit for one φ."""
+        summits, *_ = self._newton(phi[None], self._centre, self._frame)
+        return self.groups.joined(phi[None], summits)[0]
+
     def _allows(self, phi: Array) -> Array:
         """Say which rows have integers in range. Many may not, and each would raise by itself."""
         groups, posterior = self.groups, self.groups.posterior

@@ -84,7 +84,7 @@ def _prepare(groups: Groups, start: Start, x: Array, rng: Rng) -> "IndependentGr
     cost = laplace.evaluations * (posterior.cost + SECONDS_PER_COORDINATE * posterior.size)
     batches = laplace.evaluations // EVALUATIONS_PER_BATCH
     inner = marginal.marginal_posterior(
-        posterior, groups.hyperparameters, laplace.log_marginal, cost, batches
+        posterior, groups.hyperparameters, laplace.log_marginal, cost, batches, laplace.centre
     )
     inner = replace(inner, roughness=laplace.roughness)
     start = marginal.marginal_start(inner, start, groups.hyperparameters, phi)

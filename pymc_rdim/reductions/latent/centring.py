@@ -22,6 +22,7 @@ RESTARTS, RESTART_SCALE = 3, 2.0
 # A restart has found another mode of a coordinate that ends this many standard deviations away,
 # unless that costs it more than so many nats.
 ELSEWHERE, RIVAL_NATS = 6, 8
+VALLEY_SHARES = 0.1, 0.5, 0.9
 ROUNDING = 1e-6
 
 
@@ -92,9 +93,15 @@ def has_one_mode(fit: Variational, conditional: LatentGaussian, cloud: Cloud, rn
         distances = conditional.typical.whiten(offset[None])[0], offset / cloud.offsets.std(axis=0)
         moved = max(np.sum(np.abs(distance) > ELSEWHERE) for distance in distances)
         _log.debug("latent: a restart moves %d coordinates, %.1f higher", moved, bound - level)
-        if moved and bound > level - RIVAL_NATS * moved:
+        if moved and bound > level - RIVAL_NATS * moved and _are_apart(fit, other, found):
             return False
     return True
+
+
+def _are_apart(fit: Variational, one: Cloud, other: Cloud) -> bool:
+    """Say whether a valley lies between two, and not just a slope on which a restart stalled."""
+    between = min(fit.bound(one.towards(other, share)) for share in VALLEY_SHARES)
+    return not between > min(fit.bound(one), fit.bound(other))
 
 
 def _is_log_concave(fit: Variational, phi: Array, latent: Array) -> bool:

@@ -8,6 +8,7 @@ its place, and annealed paths remove what error the Gaussian leaves.
 import logging
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import scipy
@@ -31,7 +32,7 @@ from pymc_rdim.reductions import marginal
 from pymc_rdim.reductions.latent.centring import centred, has_one_mode
 from pymc_rdim.reductions.latent.density import LatentGaussian, Regional
 from pymc_rdim.reductions.latent.pattern import Curvature
-from pymc_rdim.reductions.latent.variational import Variational, diagonalised, with_span
+from pymc_rdim.reductions.latent.variational import Cloud, Variational, diagonalised, with_span
 from pymc_rdim.reductions.reduction import Lift, Option, Reduction
 from pymc_rdim.search.first_round import first_round
 from pymc_rdim.search.probes import finite_start
@@ -45,6 +46,7 @@ INTEGER_PROBE_ROUNDS = 8  # Each value of an integer, such as a lag, may give Q 
 SITE_PAIRS = Allowance(0.003, 24, 256)  # Antithetic draws of θ behind each quadratic.
 SPAN_REACH = 3  # Standard deviations of φ over which the matrices in Q(φ) are collected.
 DENSE_FLOATS = 30  # For each coordinate, past which a factor is worth diagonalising.
+PREVIEWED = 16  # Draws.
 PATH_AIM = PathAim(spread=1.3)
 BEST_STRIDE = 2.4  # Of a random walk, over the root of its size.
 
@@ -69,6 +71,7 @@ def latent_fields(posterior: Posterior, start: Start, rng: Rng) -> list[Option]:
         Option(
             len(split.hyperparameters) + (0 if split.is_gaussian else NON_GAUSSIAN_DIFFICULTY),
             partial(_prepare, posterior, start, split, rng),
+            partial(_preview, posterior, start, split, rng),
         )
         for split in (
             posterior.structure.splits() if marginal.is_worth_integrating(posterior) else ()
@@ -83,20 +86,44 @@ def _probes(posterior: Posterior, x: Array, hyperparameters: Array, rng: Rng) ->
     return np.vstack([x, *points])[:, hyperparameters]
 
 
-def _prepare(posterior: Posterior, start: Start, split: Split, rng: Rng) -> Reduction | None:
-    announce("fitting the latent variables")
+class _Summit(NamedTuple):
+    """θ's Gaussian at a typical φ, a root of φ's covariance, and the φ at which Q was read."""
+
+    fit: Variational
+    curvature: Curvature
+    phis: Array
+    conditional: LatentGaussian
+    cloud: Cloud
+    frame: Array
+
+
+def _climbed(posterior: Posterior, start: Start, split: Split, rng: Rng) -> _Summit | None:
+    """Read Q's pattern, and climb in φ with θ integrated out."""
     if not (split.is_gaussian or posterior.has_gradient):
         return None
-    x, hyperparameters = finite_start(posterior, start.points, rng), split.hyperparameters
-    phis = _probes(posterior, x, hyperparameters, rng)
+    x = finite_start(posterior, start.points, rng)
+    phis = _probes(posterior, x, split.hyperparameters, rng)
     curvature = Curvature.at(posterior, split, x, rng)
     if curvature is None or (layout := curvature.layout(phis, rng)) is None:
         return None
     draws = rng.standard_normal((SITE_PAIRS.at(posterior.cost), len(split.latent)))
     fit = Variational(posterior, split, layout, curvature.site_sparsity, draws)
-    if (typical := centred(fit, x, start.effort, rng)) is None:
+    typical = centred(fit, x, start.effort, rng)
+    return typical and _Summit(fit, curvature, phis, *typical)
+
+
+def _preview(posterior: Posterior, start: Start, split: Split, rng: Rng) -> Array | None:
+    if (summit := _climbed(posterior, start, split, rng)) is None:
         return None
-    conditional, cloud, frame = typical
+    phi = np.tile(summit.cloud.phi, (PREVIEWED, 1))
+    return posterior.space.rounded(summit.fit.density(summit.conditional).complete(rng, phi)[0])
+
+
+def _prepare(posterior: Posterior, start: Start, split: Split, rng: Rng) -> Reduction | None:
+    announce("fitting the latent variables")
+    if (summit := _climbed(posterior, start, split, rng)) is None:
+        return None
+    fit, curvature, phis, conditional, cloud, frame = summit
     if not (split.is_gaussian or start.is_local or has_one_mode(fit, conditional, cloud, rng)):
         return None
     conditional = with_span(conditional, cloud.phi, SPAN_REACH * frame, rng)
@@ -104,7 +131,7 @@ def _prepare(posterior: Posterior, start: Start, split: Split, rng: Rng) -> Redu
     if not split.is_gaussian:
         pilot = cloud.phi + rng.standard_normal((PILOT_POINTS, len(frame))) @ frame.T
         path = choose_path(posterior, fit.density(conditional), pilot, PATH_AIM, rng)
-    elif len(conditional.span) == 2 and layout.floats > DENSE_FLOATS * posterior.size:
+    elif len(conditional.span) == 2 and fit.layout.floats > DENSE_FLOATS * posterior.size:
         # The span was collected near one φ, and may be wider elsewhere.
         diagonal = diagonalised(conditional)
         if all(curvature.holds(diagonal, phi, rng) for phi in phis):
@@ -114,7 +141,7 @@ def _prepare(posterior: Posterior, start: Start, split: Split, rng: Rng) -> Redu
         return None
     inner = fit.marginal(conditional) if len(frame) else None
     if inner is not None:
-        start = marginal.marginal_start(inner, start, hyperparameters, cloud.phi)
+        start = marginal.marginal_start(inner, start, split.hyperparameters, cloud.phi)
     regional = Regional(cloud.phi[None], np.linalg.inv(frame).T, (conditional,))
     return LatentField(posterior, inner, start, fit, curvature, regional, path)
 

@@ -214,6 +214,7 @@ class Variational:
             lambda phi: np.concatenate([of_block(phi[r]) for r in density.blocks(len(phi))]),
             conditional.cost + 2 * self.posterior.cost,
             batches=MARGINAL_BATCHES,
+            centre=lambda phi: density.joined(phi[None], conditional.frames(phi[None]).mean)[0],
         )
 
 

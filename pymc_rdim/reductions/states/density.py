@@ -45,6 +45,8 @@ class States(Conditional):
         Gives the elementwise terms for rows of flat vectors.
     """
 
+    kind = "states"
+
     hyperparameters: Array
     members: Array
     levels: Array

@@ -13,7 +13,7 @@ from math import comb
 
 import numpy as np
 
-from pymc_rdim.budgets import MOST_HYPERPARAMETERS
+from pymc_rdim.budgets import MOST_HYPERPARAMETERS, TOLERATED_MASS
 from pymc_rdim.densities.conditioned import BLOCK_FLOATS, Conditioned
 from pymc_rdim.densities.student.fit import robust_scale
 from pymc_rdim.exact.frames import Ellipsoid
@@ -30,6 +30,9 @@ from pymc_rdim.search.start import Start
 
 MIN_LABELS = 16  # Fewer single integers than this are tabulated jointly.
 MAX_TABLES = 128  # Evaluations of the model for one φ.
+# Counts with no upper bound get so many levels more than twice their start. That is too few if the
+# posterior comes within this share of the last.
+COUNT_LEVELS, NEAR_CUT = 48, 0.8
 STEPS_OUT = 2048  # Points outside the listed levels that must all have zero density.
 STATES_PER_BATCH = 10  # In a chain, the pass over this many costs about one batch of the model.
 
@@ -90,6 +93,13 @@ class SummedStates(Reduction):
             LIGHT.at(density.cost),
         )
         walkers, log_mass, _ = marginal.wide_trials(posterior, density, inner, 2 * count, rng)
+        if _is_open(posterior, self.states):
+            highest = walkers.x[:, self.states.members.ravel()].max(axis=1)
+            if (
+                normalise(log_mass) @ (highest > NEAR_CUT * self.states.levels.max())
+                > TOLERATED_MASS
+            ):
+                return None
         frame = Ellipsoid.upright(*robust_scale(walkers.x, normalise(log_mass)))
         move = Explorer(posterior, walkers.x, frame, least_reals=np.inf)
         plan = AuditPlan(walkers, log_mass, move, count, recorded=density.hyperparameters)
@@ -122,6 +132,11 @@ def _vectors(posterior: Posterior, x: Array) -> Iterator[tuple[Array, Array]]:
             # Time may run along either end of an array of sequences.
             for arranged in (where, where.T)[: where.ndim]:
                 yield arranged.reshape(-1, 1), levels
+        elif where.size >= MIN_LABELS and x[where].min() >= 0:
+            yield (
+                where.reshape(-1, 1),
+                np.arange(COUNT_LEVELS + 2 * np.rint(x[where].max()))[:, None],
+            )
 
 
 def _read(posterior: Posterior, x: Array, members: Array, levels: Array) -> States | None:
@@ -190,11 +205,18 @@ def _levels_at(
             posterior, states, x, points
         )
         return levels if is_listed else None
+    if _is_open(posterior, states):
+        return levels
     distances = np.floor(MAX_TABLES ** rng.random((count, 1)) ** 2)
     values = np.where(signs > 0, levels.max() + distances, levels.min() - distances)
     steps[:, members[:, 0]] = np.where(chosen, values, steps[:, members[:, 0]])
     seen = np.r_[levels.ravel(), values[np.isfinite(posterior.log_density(steps))].ravel()]
     return np.arange(seen.min(), seen.max() + 1)[:, None]
+
+
+def _is_open(posterior: Posterior, states: States) -> bool:
+    """Say whether the states are counts with no upper bound, whose levels have been cut off."""
+    return states.members.shape[1] == 1 and not posterior.rough_prior.boxed[states.members].all()
 
 
 def _has_one_total(posterior: Posterior, states: States, x: Array, points: Array) -> bool:

@@ -99,6 +99,8 @@ class Symmetry:
 class Symmetrised(Density):
     """A density in a symmetry's coordinates, shared equally among the labellings."""
 
+    kind = "symmetric"
+
     base: Density
     symmetry: Symmetry
 

@@ -1,5 +1,7 @@
 """What kind of landscape the peaks lie in: rugged coordinates, labels, and ends that meet."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from pymc_rdim.budgets import SCANNED_SIZE
@@ -33,6 +35,9 @@ def _find_rugged(survey: Survey, lines: int, rng: Rng) -> Array:
     widths = 1 / np.linalg.norm(np.linalg.pinv(top.factor), axis=0) / posterior.rough_prior.scale
     rugged = widths.argsort().argsort() < lines
     highest = max(survey.peaks, key=lambda peak: peak.logp).laplace.mean
+    if posterior.section is not None:
+        # Where an approximate integral fails, it has bumps that the model does not.
+        posterior = replace(posterior, evaluate=posterior.section(highest), roughness=0.0)
     for points, least in LINES:
         if rugged.any():
             bumps = _bumps(posterior, highest, np.flatnonzero(rugged), points, rng)

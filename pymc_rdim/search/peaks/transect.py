@@ -83,9 +83,9 @@ class Transect:
     def winners(self, count: int, rng: Rng) -> Walkers:
         """Evaluate so many points and race the best; return distinct ones, highest first."""
         racers = self._distinct(self._entrants(count, rng), count // POINTS_PER_RACER)
-        if not len(racers.x):
-            return racers
         for heat in range(1, HEATS + 1):
+            if not len(racers.x):
+                break
             survivors = max(len(racers.x) // 2, count // POINTS_PER_WINNER)
             racers = self._distinct(self._best_steps(racers, STEPS * heat, rng), survivors)
         return racers

@@ -31,7 +31,9 @@ WINDOW, UNSETTLED_DRAWS = 16, 4  # Each walker's draws in a window, and those th
 LEAST_WINDOWS, MOST_WINDOWS = 4, 40
 FIRST_TRAJECTORY, LONGEST_TRAJECTORY = 8, 512  # In leapfrog steps. The limit doubles each window.
 MOST_EVALUATIONS = 1024  # For one draw.
-GOOD_TIME = 2.5 * POOR_TIME  # The slowest of many coordinates looks about this much slower.
+SLOWEST = 2.5  # The slowest of many coordinates looks about this much slower than it is.
+GOOD_TIME = SLOWEST * POOR_TIME
+HOPE = 2.0  # Later windows may cut the price by one plus this, over the windows so far.
 RISE_SIGMAS = 4  # Walkers have settled once their mean log π rises by fewer standard errors.
 FALLING = 0.7  # More sweeps are trusted to help if two windows cut the time to this share.
 # The budget is these seconds, but at least so many gradients, or so many calls for each coordinate.
@@ -50,6 +52,16 @@ class WarmUp:
     move: LocalMove
     walkers: Walkers
     time: float
+
+    @property
+    def evaluations(self) -> float:
+        """How many one draw takes."""
+        return self.move.sweeps * _evaluations(self.move)
+
+    @property
+    def price(self) -> float:
+        """How many an effective draw takes."""
+        return self.evaluations * self.time / SLOWEST
 
 
 def dispersed(posterior: Posterior, starts: Array, rng: Rng) -> Walkers:
@@ -92,16 +104,19 @@ def _climbed(posterior: Posterior, start: Array, scale: Array) -> tuple[Array, f
     return next(point for point in seen if point[1] >= floor)
 
 
-def warm_up(posterior: Posterior, walkers: Walkers, rng: Rng) -> WarmUp:
+def warm_up(posterior: Posterior, walkers: Walkers, rng: Rng, limit: float = np.inf) -> WarmUp:
     """Tune in windows until draws are nearly independent, or the budget ends.
 
-    Angles that have no centre yet are centred on the walkers.
+    It ends early if an effective draw is bound to take more than ``limit`` evaluations. Angles that
+    have no centre yet are centred on the walkers.
     """
     announce("tuning local moves")
     warming = _Warming(posterior, walkers)
     for window in range(MOST_WINDOWS):
         x = warming.run_window(rng)
         if warming.is_spent or (warming.is_mixed and window + 1 >= LEAST_WINDOWS):
+            break
+        if window and warming.price > limit * (1 + HOPE / window):
             break
         warming.walkers = _without_stragglers(warming.walkers, rng)
         warming.adapt(x, is_late=window + 1 >= LEAST_WINDOWS)
@@ -132,6 +147,10 @@ class _Warming:
         """The evaluations for one draw of every walker."""
         move = self._tuner.move
         return len(self.walkers.x) * move.sweeps * _evaluations(move)
+
+    @property
+    def price(self) -> float:
+        return WarmUp(self.posterior, self._tuner.move, self.walkers, self._times[-1]).price
 
     @property
     def is_spent(self) -> bool:
