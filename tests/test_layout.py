@@ -9,7 +9,7 @@ import pytest
 import pymc_rdim
 
 PACKAGE = Path(pymc_rdim.__file__).parent
-UTILITIES = {"budgets", "stages", "storage", "numerics", "errors", "compat"}
+UTILITIES = {"budgets", "deadline", "stages", "storage", "numerics", "errors", "compat"}
 # From the top down. The parts of one layer may import each other.
 LAYERS = (
     {"__init__", "sampling", "comparison", "inspection", "steps"},

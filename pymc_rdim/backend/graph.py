@@ -268,7 +268,8 @@ def _shortcut(op: Any, inputs: list[Variable]) -> Variable | None:
 
 def _unchanged(op: Any, inputs: list[Variable]) -> Variable | None:
     """Skip an Op that does nothing to these inputs."""
-    if isinstance(op, ViewOp):
+    # PyTensor's note that a matrix is, say, triangular. Older versions have no such class.
+    if isinstance(op, ViewOp) or type(op).__name__ == "SpecifyAssumptions":
         return inputs[0]
     if isinstance(op, CheckAndRaise) and all(map(_always, inputs[1:])):
         return inputs[0]

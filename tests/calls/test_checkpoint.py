@@ -249,7 +249,7 @@ OTHER_SETTINGS = {
     "target_ess": {"target_ess": 600},
     "chains": {"chains": 2},
     "log_c": {"log_c": -1.0},
-    "max_evaluations": {"max_evaluations": 2000},
+    "max_evaluations": {"max_evaluations": 4000, "draws": 1000},
     "effort": {"effort": 3},
     "initvals": {"initvals": {"x": [2.0, -1.0]}},
 }

@@ -49,7 +49,7 @@ def test_the_users_constant_in_the_driver(log_c, is_hybrid, is_correct):
             population = np.random.default_rng(0).normal(size=(64, 1))
             move = LocalMove(population, Ellipsoid.upright(np.zeros(1), np.ones(1)), stride=0.1)
             envelope = replace(envelope, move=move)
-        idata = drive(envelope=envelope)
+        idata = drive(envelope=envelope, log_c=log_c)
     assert (values(idata, "rdim_log_c") == log_c).all()
     assert (error_in_sigmas(values(idata, "x"), 0) < SIGMAS) == is_correct
 

@@ -76,7 +76,7 @@ def test_paired_steps_leave_counts_with_a_fixed_total_invariant(is_correct, monk
     shares, rng = [0.6, 0.3, 0.1], np.random.default_rng(0)
     with pm.Model() as model:
         pm.Multinomial("z", 6, shares)
-    keep_only("pair", monkeypatch)
+    keep_only("count", monkeypatch)
     if not is_correct:
         misweigh(1.0, monkeypatch)
     posterior, counts = posterior_of(model), rng.multinomial(6, shares, COUNT)

@@ -6,7 +6,7 @@ import pytest
 
 from pymc_rdim import black_box, fit_envelope
 from pymc_rdim.calls.checkpoint import Checkpoint
-from pymc_rdim.calls.spot_checks import Call, choose
+from pymc_rdim.calls.spot_checks import CALLS_PER_CHECK, Call, choose
 from tests.calls.test_checkpoint import SPOT_CHECKS, act_as_a_later_release
 from tests.results.draws import as_run
 from tests.support import Recorder, assert_mean, drive, normal_model, simulator_model, values
@@ -47,12 +47,12 @@ def test_more_effort_fits_again_and_repeats_no_call(path):
 
 
 def test_a_new_initial_point_fits_again_and_the_old_one_keeps_its_draws(path):
-    first = drive(needle(1e-3, []), 200, checkpoint=path)
+    first = drive(needle(1e-3, made := []), 200, checkpoint=path)
     assert not is_in_needle(first).any()
-    assert_mean(is_in_needle(drive(needle(1e-3, [], initval=2.5), 200, checkpoint=path)), 0.5)
+    assert_mean(is_in_needle(drive(needle(1e-3, made, initval=2.5), 200, checkpoint=path)), 0.5)
     again = drive(needle(1e-3, calls := []), 200, checkpoint=path)
     np.testing.assert_array_equal(values(again, "x"), values(first, "x"))
-    assert len(calls) <= 2 * SPOT_CHECKS
+    assert len(calls) <= len(made) / CALLS_PER_CHECK + SPOT_CHECKS
 
 
 def stored_fits(path):

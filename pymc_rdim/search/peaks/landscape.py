@@ -8,7 +8,7 @@ from pymc_rdim.budgets import SCANNED_SIZE
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.search.peaks.climb import ROUGHNESS_MARGIN
-from pymc_rdim.search.peaks.survey import Survey
+from pymc_rdim.search.peaks.survey import Peak, Survey
 from pymc_rdim.search.peaks.symmetries import can_be_mapped, find_labels, find_phases, has_copies
 
 # A coordinate is rugged if lines of these many points show these many bumps, each in turn: the
@@ -18,6 +18,7 @@ LINES = (COARSE_POINTS, 2), (192, 14)
 JITTER = 0.2, 0.8  # A point's place in its cell. An even grid could keep step with a period.
 HALF_LENGTH = 1.5  # Of a line, in prior scales, unless the prior is a box.
 LEAST_BEND = 0.1  # Nats. A smaller second difference is no bump, nor is one within the roughness.
+NECK_WIDTH = 1e-6
 TESTED_PEAKS = 4  # Labels are used only if they repeat each of the heaviest few.
 
 
@@ -30,11 +31,12 @@ def examine_landscape(survey: Survey, lines: int, rng: Rng) -> None:
 
 def _find_rugged(survey: Survey, lines: int, rng: Rng) -> Array:
     """Test so many coordinates; return a mask of those along which the density has many bumps."""
-    posterior, top = survey.posterior, survey.peaks[0].laplace
+    posterior = survey.posterior
     # A rugged coordinate's peaks are narrow, so the narrowest coordinates are tested.
-    widths = 1 / np.linalg.norm(np.linalg.pinv(top.factor), axis=0) / posterior.rough_prior.scale
-    rugged = widths.argsort().argsort() < lines
-    highest = max(survey.peaks, key=lambda peak: peak.logp).laplace.mean
+    rugged = _widths(posterior, survey.peaks[0]).argsort().argsort() < lines
+    if not (resolved := [peak for peak in survey.peaks if not _is_in_neck(posterior, peak)]):
+        return np.zeros(posterior.size, bool)
+    highest = max(resolved, key=lambda peak: peak.logp).laplace.mean
     if posterior.section is not None:
         # Where an approximate integral fails, it has bumps that the model does not.
         posterior = replace(posterior, evaluate=posterior.section(highest), roughness=0.0)
@@ -43,6 +45,17 @@ def _find_rugged(survey: Survey, lines: int, rng: Rng) -> Array:
             bumps = _bumps(posterior, highest, np.flatnonzero(rugged), points, rng)
             rugged[rugged] = bumps >= least
     return rugged
+
+
+def _widths(posterior: Posterior, peak: Peak) -> Array:
+    """Return each coordinate's width given the others, over its prior's scale."""
+    precisions = np.linalg.norm(np.linalg.pinv(peak.laplace.factor), axis=0)
+    return 1 / precisions / posterior.rough_prior.scale
+
+
+def _is_in_neck(posterior: Posterior, peak: Peak) -> bool:
+    """Say whether a climb went down a funnel until rounding stopped it. All is bumpy there."""
+    return not peak.regular and bool(_widths(posterior, peak).min() < NECK_WIDTH)
 
 
 def _note_labels(survey: Survey, rng: Rng) -> None:

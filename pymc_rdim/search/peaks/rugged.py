@@ -103,7 +103,7 @@ class Census:
     def search(self, columns: list[int], count: int, rng: Rng) -> float:
         """Search each coordinate with so many points; return the most wiggles that any has."""
         self.searches += 1
-        climbs, most_wiggles = min(count // POINTS_PER_CLIMB + 1, MAX_CLIMBS), 0.0
+        climbs, most_wiggles = min(count // POINTS_PER_CLIMB + 1, MAX_CLIMBS), 1.0
         for column in rng.permutation(columns):
             transect = self.transect(self._base(rng), column, rng)
             self._follow(transect, transect.winners(count, rng), climbs, rng)
