@@ -1,10 +1,7 @@
 """Thirty harder posteriors from posteriordb beside nutpie, and latent fields with known answers."""
 
 import json
-import multiprocessing
-import os
 import resource
-import signal
 import time
 from functools import partial
 from pathlib import Path
@@ -21,24 +18,6 @@ from benchmarks.posteriors import build, labelled_draws
 
 DRAWS = 4000
 LEVELS = {"q05": 0.05, "q50": 0.5, "q95": 0.95}
-
-
-def capped(seconds, function, *arguments):
-    """Call a function in a process of its own; return None if it takes longer than this."""
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-
-    def run():
-        os.setpgrp()
-        sender.send(function(*arguments))
-
-    (process := context.Process(target=run)).start()
-    sender.close()
-    try:
-        return receiver.recv() if receiver.poll(seconds) else None
-    finally:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.join()
 
 
 def worst_error(reference, idata):
@@ -94,11 +73,11 @@ def peer(folder, name, draw, adaptation):
 
 def peer_speeds(args, name, draw):
     """Return ESS per second under each adaptation, or None for a run that was cut off."""
-    capped(None, warm_cache, args.posteriors, name, draw)
-    first = capped(args.peer_cap, peer, args.posteriors, name, draw, "diag")
+    harness.capped(None, warm_cache, args.posteriors, name, draw)
+    first = harness.capped(args.peer_cap, peer, args.posteriors, name, draw, "diag")
     # Past this time, even independent draws would not make the second the faster.
     cap = min(args.peer_cap, DRAWS / first + 2) if first else args.peer_cap
-    return first, capped(cap, peer, args.posteriors, name, draw, "low_rank")
+    return first, harness.capped(cap, peer, args.posteriors, name, draw, "low_rank")
 
 
 def describe(evidence):
@@ -113,7 +92,9 @@ def posteriordb(args):
     ratios = []
     for name in harness.chosen(POSTERIORS, args):
         label = POSTERIORS[name][1].__name__
-        if (run := capped(args.cap, ours, args.posteriors, name, args.sampler, args.seed)) is None:
+        if (
+            run := harness.capped(args.cap, ours, args.posteriors, name, args.sampler, args.seed)
+        ) is None:
             harness.row(label, *[""] * 4, f"over {args.cap}", *[""] * 5)
             continue
         speeds = peer_speeds(args, name, run["draw"]) if args.peer_cap else (None, None)
@@ -163,4 +144,4 @@ if __name__ == "__main__":
     if harness.chosen(["volatility"], args):
         harness.header("Time points", "ESS", "Seconds", "Peak MB", "Log evidence")
         for size in (1000, 10_000):
-            harness.row(*capped(None, volatility, size, args.sampler))
+            harness.row(*harness.capped(None, volatility, size, args.sampler))

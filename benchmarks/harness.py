@@ -3,6 +3,9 @@
 import argparse
 import gc
 import logging
+import multiprocessing
+import os
+import signal
 import time
 import warnings
 
@@ -66,6 +69,24 @@ SAMPLERS = {
     "nutpie": through_pymc(cores=2, nuts_sampler="nutpie"),
     "low-rank": through_pymc(cores=2, nuts_sampler="nutpie", nuts={"adaptation": "low_rank"}),
 }
+
+
+def capped(seconds, function, *arguments):
+    """Call a function in a process of its own; return None if it takes longer than this."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def run():
+        os.setpgrp()
+        sender.send(function(*arguments))
+
+    (process := context.Process(target=run)).start()
+    sender.close()
+    try:
+        return receiver.recv() if receiver.poll(seconds) else None
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.join()
 
 
 def timed(build, run, seed=1, **options):

@@ -137,7 +137,7 @@ if __name__ == "__main__":
     known, done = cases(args.posteriors), read(args.out)
     for seed in range(args.first, args.first + args.seeds):
         for name in (name for name in harness.chosen(known, args) if (name, seed) not in done):
-            run = harder.capped(args.cap, measure, known[name], seed) or {"error": "cut off"}
+            run = harness.capped(args.cap, measure, known[name], seed) or {"error": "cut off"}
             with open(args.out, "a") as file:
                 print(json.dumps({"case": name, "seed": seed} | run), file=file)
     if args.against:
