@@ -61,7 +61,7 @@ def flip_flop():
         shape = (exp(-remove * hours) - exp(-absorb * hours)) / (absorb - remove)
         return 100 * absorb * remove / clearance * shape
 
-    y = rng.normal(curve([0.4, -2.2, 0.3] + rng.normal(0, 0.25, (12, 3)), np.exp), 0.3)
+    y = rng.normal(curve(rng.normal([0.4, -2.2, 0.3], 0.25, (12, 3)), np.exp), 0.3)
     with pm.Model() as model:
         mean, spread = pm.Normal("mean", [0, -1, 0], 1.5), pm.HalfNormal("spread", 0.3, shape=3)
         logs = mean + spread * pm.Normal("z", shape=(12, 3))

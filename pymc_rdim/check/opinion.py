@@ -21,10 +21,8 @@ from pymc_rdim.numerics import Array, Rng
 
 DRAWS = Allowance(0.5, 128, 256)  # Half map the territory, and half are tested for drift.
 SCOUTS = Allowance(0.001, 16, 48)
-TRIES, TRIED_FLOATS = (
-    Allowance(0.01, 1000, 3000),
-    2**21,
-)  # Starts that are tried, to choose the scouts' from.
+# Starts that are tried, to choose the scouts' from.
+TRIES, TRIED_FLOATS = Allowance(0.01, 1000, 3000), 2**21
 DRIFTERS = 4  # Of walkers that drift, the farthest go on as scouts.
 
 

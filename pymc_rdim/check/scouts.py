@@ -18,10 +18,9 @@ TRAJECTORIES, LEAPFROG_STEPS = 2, 8  # In a round, with a gradient.
 # Without one, a round has so many steps, each the best of as many tries as are affordable.
 STEPS, COSTLY_STEPS, TRIES = 3, 6, Allowance(2e-5, 1, 8)
 INTEGER_SWEEPS = 2
-FIRST_STEP_SIZE, FIRST_SHARE = (
-    0.5,
-    0.1,
-)  # Over the fourth root of the size; of the way to the draws.
+HELD_ROUNDS = 10  # A start that has only other integers keeps them, until the reals have followed.
+FIRST_STEP_SIZE = 0.5  # Of a trajectory, over the fourth root of the size.
+FIRST_SHARE = 0.1  # Of the way to the draws, for a random step.
 # A step size is multiplied by one of these, after a move, a refusal and a divergence.
 GROWTH, SHRINKAGE, COLLAPSE = 1.4, 0.5, 0.1
 OWN_COORDINATES = 0.75  # The share of random steps that keep to those that the start changed.
@@ -47,6 +46,7 @@ class Scouts:
         if territory.slope is not None:
             self._step_size = np.full(len(starts.x), FIRST_STEP_SIZE * self._posterior.size**-0.25)
         self._width, self._pace = np.zeros(len(starts.x)), np.zeros(len(starts.x))
+        self._is_recounted = changed.any(axis=1) & ~self._changed.any(axis=1) & self._is_real.any()
         self._is_hint = np.arange(len(starts.x)) < hints
         self.arrived = starts.take(slice(0))
         self._stop_arrivals(np.isfinite(starts.logp))
@@ -62,7 +62,7 @@ class Scouts:
         for left in range(ROUNDS - 1, -1, -1):
             if not len(before := self.walkers.logp):
                 break
-            self._round(rng)
+            self._round(rng, holds_integers=left >= ROUNDS - HELD_ROUNDS)
             self._pace = np.maximum(PACE_MEMORY * self._pace, self.walkers.logp - before)
             is_hopeful = self.heights + left * self._pace > territory.floor
             # The first rounds only find a step size.
@@ -79,8 +79,9 @@ class Scouts:
         self.walkers, self._changed = self.walkers.take(rows), self._changed[rows]
         self._step_size, self._width = self._step_size[rows], self._width[rows]
         self._pace, self._is_hint = self._pace[rows], self._is_hint[rows]
+        self._is_recounted = self._is_recounted[rows]
 
-    def _round(self, rng: Rng) -> None:
+    def _round(self, rng: Rng, holds_integers: bool) -> None:
         posterior, territory = self._posterior, self._territory
         if territory.slope is not None:
             for _ in range(TRAJECTORIES):
@@ -90,7 +91,8 @@ class Scouts:
                 self._step_at_random(rng)
         if posterior.has_integers:
             move = LocalMove(territory.draws.x, territory.frame, first_stride(posterior.size))
-            self.walkers = move.run(posterior, self.walkers, INTEGER_SWEEPS, rng)
+            moved = move.run(posterior, self.walkers, INTEGER_SWEEPS, rng)
+            self.walkers = self.walkers.where(holds_integers & self._is_recounted, moved)
 
     def _follow_trajectories(self, usual_slope: float, rng: Rng) -> None:
         posterior, frame, (x, logp) = self._posterior, self._territory.frame, self.walkers

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pymc_rdim.check.territory import Territory
-from pymc_rdim.exact.moves import Walkers
+from pymc_rdim.exact.moves import Walkers, count_step
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.numerics import Array, Rng
 
@@ -98,6 +98,11 @@ def _exchanged(posterior: Posterior, x: Array, rng: Rng) -> Array:
     return new
 
 
+def _recounted(posterior: Posterior, x: Array, rng: Rng) -> Array:
+    """Step an integer or two. The reals may have a mode of their own for each value."""
+    return count_step(posterior, x, rng) if posterior.has_integers else x
+
+
 # Each kind, with its share of the scouts.
 KINDS: tuple[tuple[Callable[[Posterior, Array, Rng], Array], float], ...] = (
     (_from_prior, 0.2),
@@ -106,6 +111,7 @@ KINDS: tuple[tuple[Callable[[Posterior, Array, Rng], Array], float], ...] = (
     (_jittered, 0.08),
     (_permuted, 0.06),
     (_exchanged, 0.06),
+    (_recounted, 0.25),
 )
 
 

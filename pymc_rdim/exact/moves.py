@@ -265,12 +265,16 @@ def _rescale(posterior: Posterior, move: LocalMove, x: Array, rng: Rng) -> tuple
 
 
 def _count(posterior: Posterior, move: LocalMove, x: Array, rng: Rng) -> tuple[Array, float]:
-    """Step one integer by one, or two, as a count may change only with another or with its total."""
+    return count_step(posterior, x, rng), 0.0
+
+
+def count_step(posterior: Posterior, x: Array, rng: Rng) -> Array:
+    """Step one integer by one, or two, as a count may change only with another, or its total."""
     x, rows = x.copy(), np.arange(len(x))
     first, second = rng.choice(np.flatnonzero(posterior.space.is_integer), (2, len(x)))
     x[rows, first] += rng.choice([-1, 1], len(x))
     x[rows, second] += rng.choice([-1, 0, 0, 1], len(x))
-    return x, 0.0
+    return x
 
 
 # Each kind of step, with its share where all coordinates are real, and where some are integers.

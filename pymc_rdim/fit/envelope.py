@@ -116,6 +116,8 @@ class Envelope:
     def of(cls, chosen: Candidate) -> "Envelope":
         """Freeze a candidate."""
         posterior, forecast, search = chosen.posterior, chosen.forecast, chosen.search
+        # Local moves that carry a chain go where its trials did not.
+        missed = search.unseen_mass + (0 if chosen.is_carried else search.elusive_mass)
         report = FitReport(
             evaluations=0,
             modes=search.modes,
@@ -124,7 +126,7 @@ class Envelope:
             trials_per_draw=forecast.trials,
             autocorrelation_time=forecast.autocorrelation_time,
             unreached_mass=forecast.unreached_mass,
-            normaliser_mcse=float(np.hypot(chosen.normaliser_mcse, search.unseen_mass)),
+            normaliser_mcse=float(np.hypot(chosen.normaliser_mcse, missed)),
             search_ran=search.status is not Status.NOT_RUN,
         )
         assert posterior.angle_centre is not None

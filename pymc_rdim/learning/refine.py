@@ -69,12 +69,12 @@ def resume(poor: Candidate, rng: Rng) -> Candidate:
 def _confirmed(learner: Learner, rng: Rng) -> Candidate:
     found, masses = _learn_and_audit(learner, rng)
     posterior, mixture, pool = learner.posterior, learner.mixture, learner.pool
-    search = learner.findings.report
+    search = replace(learner.findings.report, elusive_mass=0.0)
     if len(masses) >= STUBBORN_AUDITS:
         # The last audit may have been lucky, and later ones would have gone on finding mass.
         usual = float(np.median(masses[-RECENT_AUDITS:]))
         learner.forecast = learner.forecast.missing(usual)
-        search = replace(search, unseen_mass=search.unseen_mass + LATER_AUDITS * usual)
+        search = replace(search, elusive_mass=LATER_AUDITS * usual)
     forecast = learner.forecast if found is None else _reaching(learner, found, rng)
     if learner.is_hard:
         heavy, mode = pool.x[np.argsort(-pool.log_weights)[:HEAVIEST]], mixture.main_mode

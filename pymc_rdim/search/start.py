@@ -26,11 +26,15 @@ class Status(Enum):
 
 @dataclass(frozen=True)
 class SearchReport:
-    """The separate modes that a search found, and the share of mass that it may have missed."""
+    """The separate modes that a search found, and the share of mass that it may have missed.
+
+    ``elusive_mass`` is the share that more audits would have found, where each one found some.
+    """
 
     status: Status = Status.NOT_RUN
     modes: int = 1
     unseen_mass: float = 0.0
+    elusive_mass: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
