@@ -212,7 +212,7 @@ class _Run:
         self._chains = Chains(
             fitted, rngs, checkpoint, TIMED_BLOCK if self._is_timed else BLOCK_DRAWS
         )
-        self._timed_round = FIRST_TIMED_ROUND if self._is_timed else math.inf
+        self._timed_draws, self._timed_seconds = 0, 0.0
         self._values: list[list[Draws]] = []
         self._statistics: list[list[Draws]] = []
         self._length = 0
@@ -263,10 +263,19 @@ class _Run:
         began = time.monotonic()
         with within(self._deadline - began):
             batches = self._chains.run(burn, count, later, advance)
-        if self._is_timed:
-            now = time.monotonic()
-            self._timed_round = TIMED_SHARE * count * (self._deadline - now) / (now - began)
+        self._timed_draws += count
+        self._timed_seconds += time.monotonic() - began
         return batches
+
+    @property
+    def _timed_round(self) -> float:
+        """How many draws each chain can safely make before the deadline."""
+        if not self._is_timed:
+            return math.inf
+        if not self._timed_seconds:
+            return FIRST_TIMED_ROUND
+        rate = self._timed_draws / self._timed_seconds
+        return TIMED_SHARE * rate * (self._deadline - time.monotonic())
 
     def _needed_for(self, target_ess: int) -> int:
         from arviz_stats.base import array_stats

@@ -35,7 +35,7 @@ SLOW = {"beside_nuts", "planets", "population", "stochastic_volatility", "simula
 
 
 def cases(paths):
-    marks = dict.fromkeys(SLOW, pytest.mark.pymc6_only)
+    marks = dict.fromkeys(SLOW, pytest.mark.slow)
     return [pytest.param(path, id=path.stem, marks=marks.get(path.stem, ())) for path in paths]
 
 

@@ -35,7 +35,7 @@ class Opinion:
     scouts : int
         How many set out.
     leads, heights
-        The scouts that settled where the draws never go, highest first, and their log π with
+        The scouts that settled where the draws never go, and their log π with
         credit for the width of the place.
     arrived : Walkers
         Those that came among the draws. A few draws there do not show that there are enough.
@@ -71,16 +71,22 @@ def second_opinion(
     count = int(np.ceil(effort * count))
     hints = np.where(np.isnan(hints), rng.choice(draws.x, len(hints)), hints)
     hinted = Walkers.at(posterior, posterior.space.rounded(posterior.wrapped(hints)))
+    at_sites = list(site_starts(territory, rng))
     starts, changed = zip(
         (hinted, np.zeros(hints.shape, bool)),
         scout_starts(territory, count, tries, rng),
-        *site_starts(territory, rng),
+        *at_sites,
         strict=True,
     )
     walkers = Walkers.joined(starts)
     scouts = Scouts(territory, walkers, np.vstack(changed), len(hints))
     scouts.run(rng)
+    # A site's second mode was a summit when it was found, even if its scout has hopped away since.
+    leads = Walkers.joined([scouts.walkers, *(summits for summits, _ in at_sites)])
+    heights = np.r_[scouts.heights, leads.logp[len(scouts.heights) :]]
+    rows = np.flatnonzero((heights > territory.floor) & ~territory.holds(leads))
+    rows = np.union1d(rows, np.arange(len(scouts.heights)))
     wild = wild_noise(territory, rng) if posterior.is_noisy else hints[:0]
     return Opinion(
-        territory, len(walkers.x), scouts.walkers, scouts.heights, scouts.arrived, drifting, wild
+        territory, len(walkers.x), leads.take(rows), heights[rows], scouts.arrived, drifting, wild
     )

@@ -25,7 +25,7 @@ def test_no_trial_is_drawn_under_bounds_that_have_moved():
         assert envelope.rvs.called
 
 
-@pytest.mark.pymc6_only
+@pytest.mark.slow
 def test_modes_that_appear_only_where_the_others_really_are():
     with pm.Model():
         a, x = pm.Normal("a", 0, 5), pm.Normal("x", 0, 3, shape=2)
@@ -90,7 +90,7 @@ def reals_and_counts(rng, b):
     [
         correlated_normals,
         groups_under_a_scale,
-        pytest.param(a_walk_with_drift, marks=pytest.mark.pymc6_only),
+        pytest.param(a_walk_with_drift, marks=pytest.mark.slow),
         reals_and_counts,
     ],
 )

@@ -41,7 +41,7 @@ def test_one_that_reads_the_model_is_pickled_without_it(kind):
 
 @pytest.mark.parametrize(
     ("kind", "family"),
-    [("latent", "Regional"), pytest.param("population", "emulated", marks=pytest.mark.pymc6_only)],
+    [("latent", "Regional"), pytest.param("population", "emulated", marks=pytest.mark.slow)],
 )
 def test_spawned_workers_give_the_same_draws(kind, family):
     with stored_model(kind):

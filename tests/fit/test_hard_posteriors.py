@@ -21,7 +21,7 @@ USES_PYMC = ("ordered", "simplex", "lkj", "zero_sum", "circular", "label_switchi
 
 
 @pytest.mark.parametrize(
-    "name", [n if n in USES_PYMC else pytest.param(n, marks=pytest.mark.pymc6_only) for n in CASES]
+    "name", [n if n in USES_PYMC else pytest.param(n, marks=pytest.mark.slow) for n in CASES]
 )
 def test_right_and_unflagged(name):
     case = CASES[name](np.random.default_rng(0))
@@ -145,7 +145,7 @@ def test_a_model_past_the_limit_is_refused():
         RejectionIndependenceMH()
 
 
-@pytest.mark.pymc6_only
+@pytest.mark.slow
 def test_a_posterior_that_local_moves_cannot_cross_is_refused():
     with pm.Model(), pytest.raises(ModelError, match="sample_smc"):
         x = pm.Normal("x", 0, 2, shape=70)

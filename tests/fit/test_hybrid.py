@@ -52,7 +52,7 @@ def test_an_orthant_that_few_trials_fall_in():
     assert_mean((draws["z"] > 3).mean(axis=-1), np.exp(-3))
 
 
-@pytest.mark.pymc6_only
+@pytest.mark.slow
 def test_an_order_that_a_potential_imposes():
     with pm.Model() as model:
         z = pm.Normal("z", shape=12, initval=np.linspace(-1, 1, 12))

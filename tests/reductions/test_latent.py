@@ -15,7 +15,7 @@ from pymc_rdim.reductions.latent import reduction as latent
 from pymc_rdim.search.start import Start
 from tests.support import assert_evidence, assert_mean, drive, posterior_of, run, values
 
-slow = pytest.mark.pymc6_only
+slow = pytest.mark.slow
 
 
 def assert_sound(idata, model, least_ess):

@@ -193,7 +193,7 @@ def groups_tied_past_a_threshold():
         labels_tied_to_their_neighbours,
         labels_tied_further_apart,
         kernel_of_unknown_width,
-        pytest.param(epanechnikov_kernel, marks=pytest.mark.pymc6_only),
+        pytest.param(epanechnikov_kernel, marks=pytest.mark.slow),
         integer_lag,
         one_lag_of_twenty,
         groups_tied_by_a_switch,
@@ -241,7 +241,7 @@ def evidence_through(reductions, model):
         (latent_fields, integer_lag),
         (summed_states, multinomial_with_unknown_total),
         (independent_groups, groups_tied_past_a_threshold),
-        pytest.param(latent_fields, kernel_of_unknown_width, marks=pytest.mark.pymc6_only),
+        pytest.param(latent_fields, kernel_of_unknown_width, marks=pytest.mark.slow),
     ],
 )
 def test_a_reduction_is_right_or_declines_unless_it_reads_only_the_start(

@@ -96,7 +96,7 @@ def test_correlated_intercepts_and_slopes():
     assert values(idata, "rdim_n_trials").mean() < 4
 
 
-@pytest.mark.pymc6_only
+@pytest.mark.slow
 @pytest.mark.parametrize("centred", [True, False])
 def test_a_random_walk_seen_through_unknown_noise(centred):
     rng = np.random.default_rng(0)
@@ -123,7 +123,7 @@ def test_a_random_walk_seen_through_unknown_noise(centred):
     assert smallest_ess(idata, ["tau", "sigma"]) > 2000
 
 
-@pytest.mark.pymc6_only
+@pytest.mark.slow
 def test_the_neck_of_a_volatility_model():
     rng = np.random.default_rng(0)
     y = rng.normal(size=40)
@@ -141,7 +141,7 @@ def test_the_neck_of_a_volatility_model():
         assert_mean(values(idata, "tau") < cut, weights @ (tau < cut))
 
 
-@pytest.mark.pymc6_only
+@pytest.mark.slow
 def test_a_hierarchy_that_nearly_fits_is_built_on():
     rng = np.random.default_rng(1)
     group, day = np.repeat(np.arange(18), 10), np.tile(np.arange(10.0), 18)

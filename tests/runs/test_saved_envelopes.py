@@ -127,7 +127,7 @@ def test_the_users_code_has_no_hash():
     assert digest_of(lambda x: black_box(np.sum, x)) == ""
 
 
-@pytest.mark.pymc6_only
+@pytest.mark.slow
 def test_a_head_start_makes_what_follows_the_search_cheaper():
     def banana(shift, calls):
         def log_likelihood(x):

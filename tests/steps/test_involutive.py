@@ -50,7 +50,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.pymc6_only
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fault"),
     [
