@@ -102,7 +102,7 @@ class _Weigher:
             _log.debug("check: a lead %.1f nats above the floor", height)
             if self._fits_left and self.envelope.is_carried:
                 self._fit_without_moves(territory.draws.take(slice(KEPT_DRAWS)))
-            if not self._is_weighed(lead.x[0]) and height > LIGHT_NATS:
+            if not self._is_weighed(territory, lead) and height > LIGHT_NATS:
                 unweighed.append(lead.x[0])
             if len(unweighed) == NAMED_LEADS:
                 break
@@ -166,13 +166,13 @@ class _Weigher:
         else:
             self.envelope = own.bound(self._posterior)
 
-    def _is_weighed(self, x: Array) -> bool:
+    def _is_weighed(self, territory: Territory, lead: Walkers) -> bool:
         """Fit from a lead, and add that envelope if it has mass that is new."""
         if not self._fits_left:
             return False
         self._fits_left -= 1
         announce("weighing a lead")
-        candidate = local_candidate(self._posterior, x, self._effort, self._rng)
+        candidate = local_candidate(self._posterior, lead.x[0], self._effort, self._rng)
         if candidate is None:
             return False
         local = Envelope.of(candidate)
@@ -184,7 +184,9 @@ class _Weigher:
             self._massless.append(local)
         else:
             self.envelope = self.envelope.plus(local, log_share).bound(self._posterior)
-        return True
+        # A fit that slides off a lead shows it to be a slope, but one that jumps off shows nothing.
+        has_new_integer = (territory.is_beyond(lead.x) & self._posterior.space.is_integer).any()
+        return not has_new_integer or bool(self._reaches(local, lead)[0])
 
     def _log_new_mass(self, local: Envelope) -> float:
         """Return the log of a local fit's mass where the envelope does not reach."""
