@@ -44,7 +44,8 @@ LEAST_DRAWS_FOR_ESS = 20
 # By these shares of max_seconds the fit ends, and the draws do. The prior's constant has the rest.
 FIT_SHARE, DRAWS_SHARE = 0.8, 0.95
 # A round that time cuts short is lost. So with a limit, the first has so many draws, each fills at
-# most this share of the time that is left, and a hybrid chain's walkers hand theirs over this often.
+# most this share of the time that is left, and a hybrid chain's walkers hand theirs over this
+# often.
 FIRST_TIMED_ROUND, TIMED_SHARE, TIMED_BLOCK = 2, 0.5, 48
 # Short of target_ess, a run grows by nearly the shortfall, as the ESS is only an estimate.
 GROWTH_SHARE, LEAST_GROWTH, MOST_GROWTH = 0.9, 1.005, 4

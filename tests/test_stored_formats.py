@@ -16,11 +16,13 @@ import numpy as np
 import pymc as pm
 import pytest
 
+from benchmarks import missed
 from pymc_rdim import Envelope
 from pymc_rdim.calls.checkpoint import Checkpoint
 from pymc_rdim.calls.spot_checks import Call
 from pymc_rdim.calls.version1 import Continuation
 from pymc_rdim.runs import fitted
+from pymc_rdim.runs.options import FitOptions
 from pymc_rdim.storage import TAGS, encode
 from tests.calls.test_checkpoint import SPOT_CHECKS, act_as_a_later_release
 from tests.reductions.test_populations import population
@@ -209,6 +211,32 @@ def test_a_stored_population_envelope_is_a_head_start_for_a_new_fit(monkeypatch)
     assert start.head_start is envelope.density
     assert values(idata, "rdim_log_c")[0, 0] != envelope.log_c
     assert_mean(values(idata, "mean"), 0.19)
+
+
+def test_envelope_version_3_opens_whole_and_samples(monkeypatch):
+    envelope = Envelope.load(STORED / "envelope_v3_cycled.npz")
+    assert envelope.is_hybrid and not envelope.report.scouts
+    monkeypatch.setattr("pymc_rdim.runs.fitted.is_fitted_to", lambda *args: True)
+    idata = drive(stored_model("cycled"), 300, envelope=envelope)
+    assert values(idata, "rdim_log_c")[0, 0] == envelope.log_c
+    assert_mean(values(idata, "mean"), -0.354)
+
+
+@pytest.mark.slow
+def test_envelope_version_4_opens_whole_and_samples(monkeypatch):
+    envelope, case = Envelope.load(STORED / "envelope_v4_local_fits.npz"), missed.CASES["square"]
+    assert envelope.is_hybrid and envelope.report.modes == 2 and envelope.report.scouts
+    monkeypatch.setattr("pymc_rdim.runs.fitted.is_fitted_to", lambda *args: True)
+    idata = drive(case.build(), 500, envelope=envelope)
+    assert values(idata, "rdim_log_c")[0, 0] == envelope.log_c
+    assert missed.verdict(case, idata) == "right"
+
+
+def test_a_partial_hint_is_no_part_of_a_fits_name_in_an_older_checkpoint():
+    whole, partial = np.ones(2), np.array([np.nan, 1.0])
+    both = FitOptions(hints=[whole, partial])
+    assert both.former_key() == FitOptions(hints=[whole]).key() != both.key()
+    assert FitOptions(hints=[whole], effort=2.0).former_key() is None
 
 
 def test_a_stored_file_pins_every_tag():

@@ -1,7 +1,7 @@
 """The test of drift: exact draws stay exact under any valid kernel.
 
-Some of the chain's draws are moved by plain local steps. If they came from π, the change d in log π,
-or in any coordinate, is as likely as its negative, so that Σd / √(Σd²) exceeds t in size with
+Some of the chain's draws are moved by plain local steps. If they came from π, the change d in log
+π, or in any coordinate, is as likely as its negative, so that Σd / √(Σd²) exceeds t in size with
 probability under 2 exp(−t²/2) (Hoeffding, 1963). A slip anywhere in the chain would show here.
 """
 

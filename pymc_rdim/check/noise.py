@@ -15,7 +15,7 @@ WILD, WILDER = 5.0, 4.0
 
 
 def wild_noise(territory: Territory, rng: Rng) -> Array:
-    """Return points beside the draws where π may be as high as theirs, but its estimates are not."""
+    """Return points beside the draws where π may be high, though its estimates are not."""
     posterior, centre = territory.posterior, np.median(territory.draws.x, axis=0)
     draws = rng.choice(territory.draws.x, POINTS)
     x = posterior.wrapped(np.vstack([draws[: POINTS // 4], centre + STRETCH * (draws - centre)]))

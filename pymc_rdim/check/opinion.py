@@ -1,7 +1,7 @@
 """The check that no family of envelope can touch, as it shares none of their assumptions.
 
-Chains that share an envelope agree with each other about a wrong answer. This gives what independent
-chains from dispersed starts would: a sign of mass where the draws never go.
+Chains that share an envelope agree with each other about a wrong answer. This gives what
+independent chains from dispersed starts would: a sign of mass where the draws never go.
 """
 
 from dataclasses import dataclass

@@ -1,8 +1,8 @@
 """Scouting every group or site at once, as each of many may have a second mode of its own.
 
-Sites that share no term of the log density are searched side by side, each by its own terms and with
-its own step size (Rechenberg's rule, 1973). Half of the searches first follow the data alone, since
-a mode at an outlying datum may draw nothing from the prior.
+Sites that share no term of the log density are searched side by side, each by its own terms and
+with its own step size (Rechenberg's rule, 1973). Half of the searches first follow the data alone,
+since a mode at an outlying datum may draw nothing from the prior.
 """
 
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ SCOUTS = 4  # For each set of sites.
 
 
 def site_starts(territory: Territory, rng: Rng) -> Iterator[tuple[Walkers, Array]]:
-    """Yield draws with one site moved to another high place, and the coordinates that were moved."""
+    """Yield draws with one site moved to another high place, and the coordinates moved."""
     posterior, (x, other) = territory.posterior, territory.draws.x[[0, -1]]
     if posterior.structure is None:
         return
@@ -61,7 +61,7 @@ def _rivals(
 
 
 class _SiteSearch:
-    """Climbs of sites, held with shape (start, site, effect), while the rest stays as it is in x."""
+    """Climbs of sites, held with shape (start, site, effect), while the rest stays as in x."""
 
     def __init__(self, posterior: Posterior, x: Array, sites: Array, owner: Array) -> None:
         assert posterior.structure is not None

@@ -1,7 +1,8 @@
-"""Where scouts start: the prior, and the images of draws under the symmetries that models tend to have.
+"""Where scouts start: the prior, and the images of draws under common symmetries.
 
-Each kind of start changes some variables of a draw. Many are tried, and those are kept that lose least
-height for how far they go: a true copy of the mode loses none, and a Gaussian's tail loses most.
+Each kind of start changes some variables of a draw. Many are tried, and those are kept that lose
+least height for how far they go: a true copy of the mode loses none, and a Gaussian's tail loses
+most.
 """
 
 from collections.abc import Callable
@@ -26,7 +27,7 @@ def _some_variables(posterior: Posterior, rng: Rng, count: int) -> Array:
 
 
 def _positions(posterior: Posterior, rng: Rng) -> tuple[Array, Array]:
-    """Return each coordinate's index along a random axis of its variable, and that axis's length."""
+    """Return each coordinate's index along a random axis of its variable, and the axis's length."""
     indices, lengths = [], []
     for shape in posterior.space.shapes:
         axis = rng.integers(len(shape)) if shape else 0
@@ -116,14 +117,15 @@ KINDS: tuple[tuple[Callable[[Posterior, Array, Rng], Array], float], ...] = (
 
 
 def scout_starts(territory: Territory, count: int, tries: int, rng: Rng) -> tuple[Walkers, Array]:
-    """Return about this many starts outside the territory, and the coordinates that each changed."""
+    """Return about this many starts outside the territory, and the coordinates each changed."""
     posterior, starts, changes = territory.posterior, [], []
     frame, is_real = territory.frame, ~posterior.space.is_integer
     for kind, share in KINDS:
         wanted = int(np.ceil(share * count))
         draws = rng.choice(territory.draws.x, wanted * tries)
         if kind is _reflected:
-            # An image may be far narrower than the mode, and then only the mode's core maps into it.
+            # An image may be far narrower than the mode, and then only the mode's core maps into
+            # it.
             draws = frame.mean + (draws - frame.mean) * rng.random((len(draws), 1)) ** is_real
         x = posterior.space.rounded(posterior.wrapped(kind(posterior, draws, rng)))
         outside = np.flatnonzero(~territory.covers(x))

@@ -13,8 +13,8 @@ LEAST_MARGIN, NORMAL_RANGE, CHANCE_BEYOND = 0.15, 5.5, 0.05
 # A point may be as far from its nearest draw as the first of these quantiles of the draws' own
 # distances, plus so many gaps between the two, and this much more in the frame.
 QUANTILES, GAPS, NEIGHBOUR_SLACK = (0.5, 0.9), 2.0, 0.5
-# A mode with a thousandth of the mass, and the draws' own width, lies this many nats below them. The
-# height of a point in it varies by a few standard deviations of their own.
+# A mode with a thousandth of the mass, and the draws' own width, lies this many nats below them.
+# The height of a point in it varies by a few standard deviations of their own.
 LIGHT_MODE_NATS, HEIGHT_SIGMAS = 7.0, 2.0
 SAME_WAY = 0.5  # Of one point's offset from the draws, for another to count as out the same way.
 
@@ -80,7 +80,7 @@ class Territory:
         return offsets >= offsets.max() / 2
 
     def lies_towards(self, x: Array, others: Array) -> bool:
-        """Say whether any of the others is well out on the same side, wherever a point stands apart."""
+        """Say whether another point is well out on the same side, wherever x stands apart."""
         apart = self.differences(x)
         shares = (others - self.frame.mean)[:, apart] / (x - self.frame.mean)[apart]
         return bool((shares > SAME_WAY).all(axis=1).any())

@@ -1,8 +1,8 @@
 """Envelopes that were fitted to separate modes, added together: c·h = Σ cₖ hₖ.
 
 Each keeps its own kind of trial. A trial from one is weighed by all, with 1/W = Σ αₖ / Wₖ, which is
-the balance heuristic of Veach and Guibas (1995). It holds for paths too, with the others' Wₖ drawn by
-running theirs backwards.
+the balance heuristic of Veach and Guibas (1995). It holds for paths too, with the others' Wₖ drawn
+by running theirs backwards.
 """
 
 from dataclasses import dataclass, replace
@@ -77,7 +77,7 @@ class _Mixed:
 @stored("LocalFitMoves")
 @dataclass(frozen=True, eq=False)
 class LocalFitMoves(Move):
-    """The components' local moves, one after another. Each is of use in its own mode, and valid in all."""
+    """The components' local moves in turn. Each is of use in its own mode, and valid in all."""
 
     moves: tuple[Move | None, ...]
     cycles: int = 1

@@ -25,8 +25,8 @@ HAMILTONIAN_SIZE = 16  # From this many real coordinates, a gradient repays buil
 FIRST_STEP_SIZE = 0.7  # Over the fourth root of that number (Beskos and others, 2013).
 WANTED_ACCEPTANCE = 0.8
 DIVERGENCE_WEIGHT = 10  # A divergence marks a place that no trajectory enters, so it counts more.
-# No step size helps against a wall. Past this share of trajectories that meet one, they are shortened
-# by a factor, and given up once they are shorter than a step.
+# No step size helps against a wall. Past this share of trajectories that meet one, they are
+# shortened by a factor, and given up once they are shorter than a step.
 MOST_BLOCKED, SHORTENING = 0.7, 0.7
 STRIDES = 1e-4, 2.0
 # Outside a hybrid chain, a trajectory is a third of a normal's period, in at most these many steps.

@@ -152,7 +152,7 @@ class Envelope:
         return bool(np.isnan(self.report.unreached_mass))
 
     def with_landmarks(self, walkers: Walkers) -> "Envelope":
-        """Return it with more landmarks. The check sends a scout from any that it does not cover."""
+        """Return it with more landmarks, from which the check will send scouts."""
         return replace(self, landmarks=np.vstack([self.landmarks, np.column_stack(walkers)]))
 
     def plus(self, local: "Envelope", log_odds: float) -> "Envelope":

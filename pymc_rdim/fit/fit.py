@@ -57,7 +57,7 @@ def fit(posterior: Posterior, start: Start, rng: Rng) -> Envelope:
 def one_mode_of(posterior: Posterior, walkers: Walkers, effort: float, rng: Rng) -> Envelope | None:
     """Return a sound envelope for the highest walker's mode, with the others left as leads."""
     local = local_candidate(posterior, walkers.x[walkers.logp.argmax()], effort, rng)
-    return None if local is None or local.is_poor else Envelope.of(local).with_landmarks(walkers)
+    return Envelope.of(local).with_landmarks(walkers) if local and local.can_weigh else None
 
 
 def local_candidate(posterior: Posterior, x: Array, effort: float, rng: Rng) -> Candidate | None:
@@ -85,7 +85,9 @@ def best_candidate(posterior: Posterior, start: Start, rng: Rng) -> Candidate | 
         _log.debug("candidate: %s, %s", candidate.density, candidate.forecast)
         seen.append(candidate)
         best = min(seen, key=attrgetter("rank"))
-        if best.is_good or (is_hurried() and not best.is_poor):
+        if best.is_good or (
+            best.can_weigh if start.is_local else is_hurried() and not best.is_poor
+        ):
             break
     if not seen:
         return None
@@ -99,7 +101,8 @@ def best_candidate(posterior: Posterior, start: Start, rng: Rng) -> Candidate | 
 
 def _candidates(posterior: Posterior, start: Start, rng: Rng) -> Iterator[Candidate]:
     """Yield a candidate through each reduction, easiest first, and then one for all coordinates."""
-    findings = search(posterior, start, rng) if _is_searched_first(posterior) else None
+    is_searched_first = _is_searched_first(posterior)
+    findings = search(posterior, start, rng) if is_searched_first else None
     is_covered = False
     if posterior.structure is not None and (findings is None or _wants_reduction(findings, rng)):
         for option in _options(posterior, start, rng):
@@ -110,9 +113,10 @@ def _candidates(posterior: Posterior, start: Start, rng: Rng) -> Iterator[Candid
                     yield candidate
     if posterior.size > (SMALL_SIZE if is_covered else JOINT_SIZE):
         return
-    findings = findings or search(
-        posterior, start, rng, may_temper=not _has_cheaper_moves(posterior)
-    )
+    if not is_searched_first:
+        if _has_cheaper_moves(posterior):
+            start = replace(start, may_temper=lambda: False)
+        findings = search(posterior, start, rng)
     if findings is not None and findings.symmetric is not None:
         yield from _through(one_labelling(findings, rng), rng)
     elif findings is not None:
@@ -124,7 +128,7 @@ def _through(reduction: Reduction | None, rng: Rng) -> Iterator[Candidate]:
     is_first = reduction is not None and not reduction.start.is_local
     while reduction is not None:
         inner = best_candidate(reduction.inner, reduction.start, rng) if reduction.inner else None
-        if (lift := reduction.lift(inner, rng)) is None:
+        if (reduction.inner and not inner) or (lift := reduction.lift(inner, rng)) is None:
             return
         if is_first and (carried := by_cheaper_moves(lift, rng)) is not None:
             yield carried
@@ -176,14 +180,13 @@ def _has_weak_moves(poor: Candidate) -> bool:
     """Say whether local moves would be random steps, or would have to pass between modes."""
     posterior = poor.posterior
     is_lost = poor.forecast.unreached_mass > LOST_MASS and wants_gradient(posterior)
-    is_smooth = posterior.has_gradient and not posterior.has_integers
-    is_smooth &= poor.search.modes == 1 or is_lost
-    return not (is_smooth or posterior.is_noisy)
+    has_strong_moves = posterior.is_smooth and (poor.search.modes == 1 or is_lost)
+    return not (has_strong_moves or posterior.is_noisy)
 
 
 def _has_cheaper_moves(posterior: Posterior) -> bool:
     """Say whether Hamiltonian moves would teach more than a tempered population."""
-    return posterior.size > TEMPERED_SIZE and not posterior.has_integers and posterior.has_gradient
+    return posterior.size > TEMPERED_SIZE and posterior.is_smooth
 
 
 def _checked(candidate: Candidate, findings: Findings) -> Candidate:

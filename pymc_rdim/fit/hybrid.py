@@ -40,16 +40,14 @@ class Unmixed(Exception):
 
     def __init__(self, warmed: WarmUp) -> None:
         self.posterior, self.walkers = warmed.posterior, warmed.walkers
-        remedy = (
-            "Try NUTS (plain pm.sample()) with a long warm-up, or pm.sample_smc if there are many modes"
-            if warmed.move.duration
-            else "Use pm.sample_smc, or give this step some of the variables and other steps the rest"
-        )
+        remedy = "Use pm.sample_smc, or give this step some variables and other steps the rest"
+        if warmed.move.duration:
+            remedy = "Try NUTS (plain pm.sample()) with a long warm-up, or pm.sample_smc for modes"
         space = warmed.posterior.space
         super().__init__(
-            f"No envelope fits the posterior of {space.owners(np.ones(space.size, bool))}, and local "
-            "moves from different starts do not come to agree. It probably has many separate modes, or "
-            f"a long and narrow ridge. {remedy}."
+            f"No envelope fits the posterior of {space.owners(np.ones(space.size, bool))}, and "
+            "local moves from different starts do not come to agree. It probably has many separate "
+            f"modes, or a long and narrow ridge. {remedy}."
         )
 
 

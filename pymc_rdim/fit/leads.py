@@ -109,7 +109,7 @@ class _Weigher:
         return unweighed
 
     def _unreached(self, opinion: Opinion) -> list[tuple[Walkers, float]]:
-        """Return the scouts that trials seldom reach, with their heights above the check's floor."""
+        """Return the scouts that trials seldom reach, with their heights above the floor."""
         scouts, heights = opinion.leads, opinion.heights
         if not self.envelope.is_carried:
             arrived = opinion.arrived.take(opinion.arrived.logp > opinion.territory.level)
@@ -178,10 +178,11 @@ class _Weigher:
         local = Envelope.of(candidate)
         log_share = self._log_new_mass(local) - self.envelope.report.log_evidence
         _log.debug("check: its log share is %.1f, %s", log_share, candidate.forecast)
-        if candidate.is_poor:
+        if not candidate.can_weigh:
             return log_share + UNSURE_NATS < np.log(TOLERATED_MASS)
         if log_share < np.log(TOLERATED_MASS):
             self._massless.append(local)
+            self._slid_back = np.vstack([self._slid_back, lead.x])
         else:
             self.envelope = self.envelope.plus(local, log_share).bound(self._posterior)
         # A fit that slides off a lead shows it to be a slope, but one that jumps off shows nothing.

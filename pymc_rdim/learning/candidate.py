@@ -17,6 +17,7 @@ KEPT_DRAWS = 64  # Enough to start walkers from.
 GOOD_TIME, GOOD_CYCLED_TIME = 2.0, 2.3  # Autocorrelation times that no other fit would halve.
 GOOD_TRIALS_PER_ESS = 2.2  # A sound envelope with fewer ends the choice,
 GOOD_SECONDS = 1e-3  # and so does a small one that gives an effective draw this soon.
+WEIGHING_TIME = 2 * POOR_TIME  # Between modes no local move can take over, so more is tolerated.
 TRACE = 3 * TOLERATED_MASS  # Unreached masses under this are mostly noise.
 
 
@@ -71,6 +72,13 @@ class Candidate:
         # Long stays that are the noise's doing would hold local moves too.
         is_slow = self.forecast.autocorrelation_time > POOR_TIME and not self.posterior.is_noisy
         return not self.is_carried and (is_slow or self.forecast.unreached_mass > POOR_MASS)
+
+    @property
+    def can_weigh(self) -> bool:
+        """Whether its trials reach its mass, so that it can stand for one mode among several."""
+        forecast = self.forecast
+        is_quick = forecast.autocorrelation_time < WEIGHING_TIME
+        return not self.is_poor or (is_quick and forecast.unreached_mass <= POOR_MASS)
 
     @property
     def is_good(self) -> bool:

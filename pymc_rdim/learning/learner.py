@@ -58,8 +58,8 @@ SCREENING_POOL, SCREENING_TRIALS_PER_ESS = 100, 3.0  # With these, a surrogate w
 HARD_MARGIN, INTEGER_MARGIN, HARD_DRAW_FACTOR = 1.15, 1.4, 3
 FIT_SHARE = 0.2  # The fit's evaluations, for each draw of a typical run.
 
-# Where local moves would be dearer still, the loop goes on for so many rounds more, of so many trials
-# at least, until this many in a row gain little. A draw may then take this many trials.
+# Where local moves would be dearer still, the loop goes on for so many rounds more, of so many
+# trials at least, until this many in a row gain little. A draw may then take this many trials.
 MORE_ROUNDS, PERSISTENT_ROUND, PERSISTENT_STALL, PERSISTENT_TRIALS = 10, 8000, 4, 120
 
 

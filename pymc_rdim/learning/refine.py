@@ -31,8 +31,8 @@ EXTRA_TRIALS = Allowance(0.12, 100, 40_000)  # From a hard posterior's mixture, 
 AUDITED_TRIALS = 4  # Walkers look for W that is high for a c of so many trials per ESS, or less.
 COSTLY_MASS = 5 * TOLERATED_MASS  # What confirms a model whose calls are dear.
 LOG_RISES = np.log([2, 4, 8, 16])  # Of c, if the rounds end with more than that unreached.
-# After this many audits, the median of the recent ones stands for the unreached mass. The evidence's
-# error allows for what so many more like them would find.
+# After this many audits, the median of the recent ones stands for the unreached mass. The
+# evidence's error allows for what so many more like them would find.
 STUBBORN_AUDITS, RECENT_AUDITS, LATER_AUDITS = 5, 3, 4
 STEADY = 1.15  # A patch's trials must not raise the trials per ESS by more than this factor.
 

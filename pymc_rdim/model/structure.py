@@ -349,7 +349,7 @@ class Pieces:
 
     @cached_property
     def _graphs(self) -> tuple[list[tuple[Variable, Variable]], ...]:
-        """Pieces with their factors: for the terms that need none of the user's code, and the others."""
+        """Pieces with their factors: of the terms without the user's code, and of the others."""
         own: list[tuple[Variable, Variable]] = []
         opaque: list[tuple[Variable, Variable]] = []
         for factor, term in self._target.terms.items():

@@ -216,8 +216,8 @@ def _rejection_notes(stats: Statistics, posterior: PosteriorGroup) -> dict[str, 
         notes["noise"] = _noise_advice(noise)
     if statistics.NOT_SEARCHED in stats:
         notes["search"] = (
-            "Only the scouts looked for other modes, as the model is too large or too noisy for the "
-            "search. Give any that you know in initvals."
+            "Only the scouts looked for other modes, as the model is too large or too noisy for "
+            "the search. Give any that you know in initvals."
         )
     return notes
 

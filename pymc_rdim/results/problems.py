@@ -66,8 +66,8 @@ def fit_problems(stats: Statistics, posterior: PosteriorGroup | None = None) -> 
         )
     if doubted := statistics.named(stats, statistics.LEAD_PREFIX):
         found["lead"] = (
-            f"Scouts found a high density at values of {doubted} that the draws never take, and its "
-            f"mass could not be weighed, so a mode may be missing. {_lead_remedy(stats)}"
+            f"Scouts found a high density at values of {doubted} that the draws never take, and "
+            f"its mass could not be weighed, so a mode may be missing. {_lead_remedy(stats)}"
         )
     if drifting := statistics.named(stats, statistics.DRIFT_PREFIX):
         found["drift"] = (

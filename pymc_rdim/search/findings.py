@@ -47,9 +47,7 @@ HELD_SCALE = 0.3  # The least spread of an integer around a peak that was found 
 NEGLECTED_DEPTH, NEGLECTED_RATIO, HINT_SCALES, PATCH_DF = 10.0, 100.0, (0.05, 0.5), 4.0
 
 
-def search(
-    posterior: Posterior, start: Start, rng: Rng, may_temper: bool = True
-) -> Findings | None:
+def search(posterior: Posterior, start: Start, rng: Rng) -> Findings | None:
     """Find the mass. Returns None only if that takes tempering, and it is not allowed."""
     if start.findings is not None:
         return start.findings
@@ -59,7 +57,7 @@ def search(
     # A climb can follow neither noise nor integers. Those are held, once tempering has placed them.
     if posterior.is_noisy or posterior.has_integers:
         centred = posterior.centred_on(probes.x[probes.logp.argmax()])
-        return _by_tempering(Survey(centred, start, probes), None, rng) if may_temper else None
+        return _by_tempering(Survey(centred, start, probes), None, rng)
     survey = _surveyed(posterior, start, probes, rng)
     if survey.is_symmetric:
         copies = Mixture.of((1.0, peak.laplace) for peak in survey.copies)
@@ -76,7 +74,7 @@ def search(
             return Findings(survey.posterior, mixture, pool, survey.report, is_gaussian=True)
         # It may still hold a mode that tempering loses.
         laplace = laplace if efficiency > USELESS_EFFICIENCY / 10 else None
-    return _by_tempering(survey, laplace, rng) if may_temper else None
+    return _by_tempering(survey, laplace, rng) if start.may_temper() else None
 
 
 def _around(posterior: Posterior, start: Start, rng: Rng) -> Findings:

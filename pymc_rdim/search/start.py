@@ -1,5 +1,6 @@
 """What a search is given, and what it hands to the loop."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING
@@ -77,6 +78,8 @@ class Start:
         Whether to keep to the mode that the first point lies in.
     findings : Findings, optional
         If the mass has been found already, there is no search.
+    may_temper : callable
+        Whether tempering is worth its cost. It is asked only if the climbs do not describe π.
     """
 
     points: Array
@@ -85,6 +88,7 @@ class Start:
     effort: float = 1.0
     is_local: bool = False
     findings: Findings | None = None
+    may_temper: Callable[[], bool] = lambda: True
 
     @classmethod
     def of(cls, posterior: Posterior) -> "Start":

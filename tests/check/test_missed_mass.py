@@ -7,9 +7,9 @@ import pytest
 from benchmarks import missed
 from pymc_rdim import RejectionIndependenceMH, black_box, diagnose, fit_envelope
 from pymc_rdim.fit import leads
+from pymc_rdim.fit.envelope import LANDMARKS
 from pymc_rdim.runs import fitted
 from pymc_rdim.search.start import Start
-from pymc_rdim.fit.envelope import LANDMARKS
 from tests.support import assert_evidence, assert_mean, drive, run, values
 
 slow = pytest.mark.slow

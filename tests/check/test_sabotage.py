@@ -1,4 +1,4 @@
-"""Negative controls: with a part of the fit or the chain broken, the check mends or flags the run."""
+"""Negative controls: with the fit or the chain broken, the check mends or flags the run."""
 
 from dataclasses import replace
 

@@ -76,6 +76,11 @@ class Posterior:
         return self.differentiate(np.empty((0, self.size))) is not None
 
     @property
+    def is_smooth(self) -> bool:
+        """Whether a trajectory can move every coordinate. Asking may build the gradient."""
+        return not self.has_integers and self.has_gradient
+
+    @property
     def is_costly(self) -> bool:
         """Whether evaluations, and not the fit's own arithmetic, take the time."""
         return self.cost > COSTLY_SECONDS
@@ -138,7 +143,7 @@ class Posterior:
         return x if self.angle_centre is None else self.space.wrapped(x, self.angle_centre)
 
     def centred_on(self, x: Array) -> "Posterior":
-        """Return π on the turn of each angle that has this point in its middle, unless it has one."""
+        """Return π with the turn of each angle centred on this point, unless it has a centre."""
         if self.angle_centre is not None:
             return self
         return replace(self, angle_centre=self.space.wrapped(x))

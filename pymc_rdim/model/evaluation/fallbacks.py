@@ -57,7 +57,8 @@ class WithFallback:
         Inputs after the target's variables.
     """
 
-    # Exceptions for which PyMC is not asked. Its compiled code writes past an array's end unchecked.
+    # Exceptions for which PyMC is not asked. Its compiled code writes past an array's end
+    # unchecked.
     _MODELS_OWN: Errors = (*INVALID, IndexError)
 
     def __init__(

@@ -1,7 +1,7 @@
 """Telling a peak of the density from one that rounding made.
 
-Far out in a heavy-tailed prior, a difference such as lnΓ(a + x) − lnΓ(a) cancels to noise, which may
-be thousands of nats above any true value. NUTS never goes there, but probes, scouts and the
+Far out in a heavy-tailed prior, a difference such as lnΓ(a + x) − lnΓ(a) cancels to noise, which
+may be thousands of nats above any true value. NUTS never goes there, but probes, scouts and the
 envelope's tails do. The error of a sum Σxᵢ is about ε Σ|xᵢ| (Higham, 2002, section 4.2), and a log
 density that is lost in that error counts as NaN.
 """
@@ -22,8 +22,8 @@ from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
 
 LOST_NATS, LOST_SHARE = 3.0, 1e-3  # The error must pass both: the second is of the log density.
-# Cancellation takes a huge number, so it is looked for only where a coordinate may be the log of one.
-# An untransformed one whose prior is wider than LOG_SCALE is no logarithm.
+# Cancellation takes a huge number, so it is looked for only where a coordinate may be the log of
+# one. An untransformed one whose prior is wider than LOG_SCALE is no logarithm.
 FAR, LOG_SCALE = 18.0, 10.0
 
 

@@ -36,6 +36,7 @@ from pymc_rdim.search.start import Start
 
 # One φ takes a run of Newton's method, and more with each effect of a group.
 DIFFICULTY_PER_HYPERPARAMETER, DIFFICULTY_PER_EFFECT = 2, 3
+LEAST_REDUCTION = 1.5  # With fewer effects for each of φ, a smooth model is as easy whole.
 SECONDS_PER_COORDINATE, EVALUATIONS_PER_BATCH = 2e-8, 3
 # If log W spreads by more between these quantiles even at the φ that the groups' shapes were
 # tabulated for, φ is not worth fitting.
@@ -58,6 +59,8 @@ def independent_groups(posterior: Posterior, start: Start, rng: Rng) -> list[Opt
         return []
     x = finite_start(posterior, start.points, rng)
     if (groups := find_groups(posterior, x, rng)) is None:
+        return []
+    if groups.members.size < LEAST_REDUCTION * len(groups.hyperparameters) and posterior.is_smooth:
         return []
     difficulty = DIFFICULTY_PER_HYPERPARAMETER * len(groups.hyperparameters)
     difficulty += DIFFICULTY_PER_EFFECT * (len(groups.members) - 1) - 1
@@ -88,6 +91,8 @@ def _prepare(groups: Groups, start: Start, x: Array, rng: Rng) -> "IndependentGr
     )
     inner = replace(inner, roughness=laplace.roughness)
     start = marginal.marginal_start(inner, start, groups.hyperparameters, phi)
+    # Tempering through Newton's method costs as much as a whole run of Hamiltonian moves.
+    start = replace(start, may_temper=lambda: not posterior.is_smooth)
     return IndependentGroups(posterior, inner, start, laplace, at_start)
 
 

@@ -203,7 +203,7 @@ class _Warming:
         final = _repeated(move, time / POOR_TIME)
         # More sweeps help only if they have been seen to; walkers in separate modes never meet.
         is_falling = time < min(2 * WINDOW, FALLING * self._times[-3:][0])
-        is_measured = self.is_mixed or (self._is_settled and is_falling)
+        is_measured = self._is_settled and (time < WINDOW - UNSETTLED_DRAWS or is_falling)
         time = time * move.sweeps / final.sweeps if is_measured else np.inf
         final = replace(final, population=self.walkers.x)
         return WarmUp(self.posterior, final, self.walkers, float(time))
