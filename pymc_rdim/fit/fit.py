@@ -25,7 +25,7 @@ from pymc_rdim.learning.learner import LOST_MASS, NEARLY_GAUSSIAN, Learner
 from pymc_rdim.learning.refine import refine, resume, screened
 from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.reductions import REDUCTIONS
-from pymc_rdim.reductions.reduction import Option, Reduction
+from pymc_rdim.reductions.reduction import Option, Preview, Reduction
 from pymc_rdim.reductions.symmetry.reduction import one_labelling
 from pymc_rdim.search.findings import search
 from pymc_rdim.search.start import Findings, Start
@@ -67,14 +67,14 @@ def local_candidate(posterior: Posterior, x: Array, effort: float, rng: Rng) -> 
     return None
 
 
-def local_preview(posterior: Posterior, x: Array, effort: float, rng: Rng) -> Array | None:
-    """Return rough draws of the mode that `local_candidate` would fit, if any come cheaply."""
+def local_preview(posterior: Posterior, x: Array, effort: float, rng: Rng) -> Preview | None:
+    """Show the mode that `local_candidate` would fit, if that can be done cheaply."""
     if posterior.structure is None or posterior.runs_user_code:
         return None
     for option in _options(posterior, Start(x[None], effort=effort, is_local=True), rng):
         with _may_fail(posterior):
-            if (points := option.preview()) is not None:
-                return points
+            if (preview := option.preview()) is not None:
+                return preview
     return None
 
 
@@ -85,9 +85,7 @@ def best_candidate(posterior: Posterior, start: Start, rng: Rng) -> Candidate | 
         _log.debug("candidate: %s, %s", candidate.density, candidate.forecast)
         seen.append(candidate)
         best = min(seen, key=attrgetter("rank"))
-        if best.is_good or (
-            best.can_weigh if start.is_local else is_hurried() and not best.is_poor
-        ):
+        if _is_enough(best, start):
             break
     if not seen:
         return None
@@ -99,6 +97,13 @@ def best_candidate(posterior: Posterior, start: Start, rng: Rng) -> Candidate | 
     return replace(best, draws=draws.take(rng.permutation(len(draws.x))[: len(best.draws.x)]))
 
 
+def _is_enough(best: Candidate, start: Start) -> bool:
+    """Say whether to look no further. A local fit has only to weigh its mode."""
+    if start.is_local:
+        return best.can_weigh
+    return best.is_good or (is_hurried() and not best.is_poor)
+
+
 def _candidates(posterior: Posterior, start: Start, rng: Rng) -> Iterator[Candidate]:
     """Yield a candidate through each reduction, easiest first, and then one for all coordinates."""
     is_searched_first = _is_searched_first(posterior)
@@ -108,7 +113,7 @@ def _candidates(posterior: Posterior, start: Start, rng: Rng) -> Iterator[Candid
         for option in _options(posterior, start, rng):
             with _may_fail(posterior):
                 for candidate in _through(option.prepare(), rng):
-                    candidate = candidate if findings is None else _checked(candidate, findings)
+                    candidate = candidate if findings is None else _beside(candidate, findings)
                     is_covered |= not candidate.is_poor
                     yield candidate
     if posterior.size > (SMALL_SIZE if is_covered else JOINT_SIZE):
@@ -125,18 +130,20 @@ def _candidates(posterior: Posterior, start: Start, rng: Rng) -> Iterator[Candid
 
 def _through(reduction: Reduction | None, rng: Rng) -> Iterator[Candidate]:
     """Fit the inner posterior, lift it, audit it on the true π, and improve it while it can be."""
-    is_first = reduction is not None and not reduction.start.is_local
+    may_race = reduction is not None and not reduction.start.is_local
     while reduction is not None:
         inner = best_candidate(reduction.inner, reduction.start, rng) if reduction.inner else None
-        if (reduction.inner and not inner) or (lift := reduction.lift(inner, rng)) is None:
+        if reduction.inner and not inner:
             return
-        if is_first and (carried := by_cheaper_moves(lift, rng)) is not None:
+        if (lift := reduction.lift(inner, rng)) is None:
+            return
+        if may_race and (carried := by_cheaper_moves(lift, rng)) is not None:
             yield carried
             return
         found = audit(lift.posterior, lift.proposal, lift.log_evidence + 1, lift.audit_plan, rng)
         if (candidate := reduction.price(lift, found, rng)) is not None:
             yield candidate
-        reduction, is_first = reduction.improve(lift, found, rng), False
+        reduction, may_race = reduction.improve(lift, found, rng), False
 
 
 def _options(posterior: Posterior, start: Start, rng: Rng) -> list[Option]:
@@ -189,7 +196,7 @@ def _has_cheaper_moves(posterior: Posterior) -> bool:
     return posterior.size > TEMPERED_SIZE and posterior.is_smooth
 
 
-def _checked(candidate: Candidate, findings: Findings) -> Candidate:
+def _beside(candidate: Candidate, findings: Findings) -> Candidate:
     """Count as unreached any mass that a search of all coordinates saw, and a reduction did not."""
     pool, forecast = findings.pool, candidate.forecast
     error = EVIDENCE_SIGMAS / np.sqrt(pool.size) + EVIDENCE_NATS

@@ -90,14 +90,7 @@ class _Weigher:
         """Add the modes that the leads stand for; return any that may matter and are unweighed."""
         territory, unweighed = opinion.territory, []
         for lead, height in self._unreached(opinion):
-            is_known = any(
-                self._reaches(known, lead)[0] for known in (self.envelope, *self._massless)
-            )
-            if (
-                is_known
-                or self._is_on_a_tail(territory, lead)
-                or self._slides_back(territory, lead)
-            ):
+            if self._is_explained(territory, lead):
                 continue
             _log.debug("check: a lead %.1f nats above the floor", height)
             if self._fits_left and self.envelope.is_carried:
@@ -116,6 +109,14 @@ class _Weigher:
             scouts, heights = Walkers.joined([scouts, arrived]), np.r_[heights, arrived.logp]
         rows = np.flatnonzero(~self._reaches(self.envelope, scouts)) if len(heights) else ()
         return [(scouts.take(slice(i, i + 1)), heights[i] - opinion.territory.floor) for i in rows]
+
+    def _is_explained(self, territory: Territory, lead: Walkers) -> bool:
+        """Say whether a lead needs no fit of its own. The cheaper tests come first."""
+        if any(self._reaches(known, lead)[0] for known in (self.envelope, *self._massless)):
+            return True
+        if territory.lies_towards(lead.x[0], self._slid_back):
+            return True
+        return self._is_on_a_tail(territory, lead) or self._slides_back(territory, lead.x[0])
 
     def _log_ratios(self, envelope: Envelope, x: Array, logp: Array) -> Array:
         log_h = envelope.inner_loop(self._posterior).proposal.weigh(self._rng, x)
@@ -143,17 +144,17 @@ class _Weigher:
                 return True
         return False
 
-    def _slides_back(self, territory: Territory, lead: Walkers) -> bool:
+    def _slides_back(self, territory: Territory, x: Array) -> bool:
         """Say whether a fit from a lead would end among the draws.
 
         A hierarchy has places that are high and have no room, which local moves are slow to leave.
         With its latent variables integrated out, they are only slopes.
         """
-        (x,) = lead.x
-        if territory.lies_towards(x, self._slid_back):
-            return True
-        points = local_preview(self._posterior, x, self._effort, self._rng)
-        if points is None or territory.covers(points).mean() <= 0.5:
+        preview = local_preview(self._posterior, x, self._effort, self._rng)
+        # A Gaussian can slide off a true mode of θ, so it is believed only about φ.
+        if preview is None or not territory.is_beyond(x)[preview.hyperparameters].any():
+            return False
+        if territory.covers(preview.points).mean() <= 0.5:
             return False
         self._slid_back = np.vstack([self._slid_back, x])
         return True

@@ -64,6 +64,13 @@ class Reduction(ABC):
         return None
 
 
+class Preview(NamedTuple):
+    """Rough draws of a mode, from a climb in these coordinates with the rest integrated out."""
+
+    points: Array
+    hyperparameters: Array
+
+
 class Option(NamedTuple):
     """A reduction that a model allows.
 
@@ -74,12 +81,12 @@ class Option(NamedTuple):
     prepare : callable
         Sets it up.
     preview : callable
-        Gives rough draws of the mode that its fit would describe, if that takes far less work.
+        Shows the mode that its fit would describe, if that takes far less work.
     """
 
     difficulty: float
     prepare: Callable[[], Reduction | None]
-    preview: Callable[[], Array | None] = lambda: None
+    preview: Callable[[], Preview | None] = lambda: None
 
 
 Finder = Callable[[Posterior, Start, Rng], list[Option]]

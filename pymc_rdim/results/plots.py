@@ -87,8 +87,10 @@ def plot_trials(
         ax.spines[["top", "right"]].set_visible(False)
     figure.legend(
         *axes[0, 0].get_legend_handles_labels(),
-        loc="upper right",
-        bbox_to_anchor=(1, 0.95),
+        loc="outside lower center",
+        ncols=3,
+        fontsize="small",
+        columnspacing=1,
         frameon=False,
     )
     if size < total:
@@ -129,7 +131,7 @@ def _marginal(
             {
                 "color": UNDOMINATED,
                 "fill": True,
-                "label": "draws where the envelope is thin (π > c·h)",
+                "label": "draws where π > c·h",
             },
         ),
         (drawn, len(drawn), {"color": "#5f6368", "linewidth": 1.3, "label": "envelope"}),
@@ -169,7 +171,8 @@ def plot_weights(idata: Any) -> Array:
     for (trace, histogram), stats in zip(axes, steps, strict=True):
         weights = stats["rdim_log_weight"]
         for chain, values in enumerate(weights):
-            trace.plot(values, linewidth=0.6, alpha=0.8, label=f"chain {chain}")
+            (draws,) = np.nonzero(~np.isnan(values))
+            trace.plot(draws, values[draws], linewidth=0.6, alpha=0.8, label=f"chain {chain}")
         trace.set(xlabel="draw", ylabel="log weight, log(π / (c·h))")
         trace.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, frameon=False)
         finite = weights[np.isfinite(weights)]
@@ -177,7 +180,7 @@ def plot_weights(idata: Any) -> Array:
         histogram.hist(
             layers, BINS, stacked=True, orientation="horizontal", color=[POSTERIOR, UNDOMINATED]
         )
-        histogram.set(xlabel="draws", title=f"{stats['rdim_dominated'].mean():.0%} dominated")
+        histogram.set(xlabel="draws", title=f"{np.mean(finite <= 0):.0%} dominated")
         for ax in (trace, histogram):
             ax.axhline(0, color="black", linewidth=0.8)
             ax.spines[["top", "right"]].set_visible(False)

@@ -33,7 +33,7 @@ from pymc_rdim.reductions.latent.centring import centred, has_one_mode
 from pymc_rdim.reductions.latent.density import LatentGaussian, Regional
 from pymc_rdim.reductions.latent.pattern import Curvature
 from pymc_rdim.reductions.latent.variational import Cloud, Variational, diagonalised, with_span
-from pymc_rdim.reductions.reduction import Lift, Option, Reduction
+from pymc_rdim.reductions.reduction import Lift, Option, Preview, Reduction
 from pymc_rdim.search.first_round import first_round
 from pymc_rdim.search.probes import finite_start
 from pymc_rdim.search.start import Findings, Start
@@ -112,11 +112,12 @@ def _climbed(posterior: Posterior, start: Start, split: Split, rng: Rng) -> _Sum
     return typical and _Summit(fit, curvature, phis, *typical)
 
 
-def _preview(posterior: Posterior, start: Start, split: Split, rng: Rng) -> Array | None:
+def _preview(posterior: Posterior, start: Start, split: Split, rng: Rng) -> Preview | None:
     if (summit := _climbed(posterior, start, split, rng)) is None:
         return None
     phi = np.tile(summit.cloud.phi, (PREVIEWED, 1))
-    return posterior.space.rounded(summit.fit.density(summit.conditional).complete(rng, phi)[0])
+    points, _ = summit.fit.density(summit.conditional).complete(rng, phi)
+    return Preview(posterior.space.rounded(points), split.hyperparameters)
 
 
 def _prepare(posterior: Posterior, start: Start, split: Split, rng: Rng) -> Reduction | None:
