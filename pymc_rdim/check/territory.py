@@ -16,6 +16,8 @@ QUANTILES, GAPS, NEIGHBOUR_SLACK = (0.5, 0.9), 2.0, 0.5
 # A mode with a thousandth of the mass, and the draws' own width, lies this many nats below them.
 # The height of a point in it varies by a few standard deviations of their own.
 LIGHT_MODE_NATS, HEIGHT_SIGMAS = 7.0, 2.0
+# Walkers in a tail spread this many times as far as the draws, and lie within so many such spreads.
+TAIL_WIDTH, TAIL_DISTANCE = 3.0, 6.0
 SAME_WAY = 0.5  # Of one point's offset from the draws, for another to count as out the same way.
 
 
@@ -73,6 +75,16 @@ class Territory:
     def holds(self, walkers: Walkers) -> Array:
         """Say which walkers are among the draws, and not on a spike that those never stand on."""
         return self.covers(walkers.x) & (walkers.logp < self._ceiling)
+
+    def adjoins(self, walkers: Walkers) -> bool:
+        """Say whether a cloud as high as the draws is spread out towards them, as in a tail."""
+        theirs = self._whitened(walkers.x)
+        direction = theirs.mean(axis=0) / np.linalg.norm(theirs.mean(axis=0))
+        along, own = theirs @ direction, self._z @ direction
+        least_spread = max(TAIL_WIDTH * own.std(), (along.mean() - own.mean()) / TAIL_DISTANCE)
+        return bool(
+            along.std() > least_spread and self.floor < np.median(walkers.logp) < self._ceiling
+        )
 
     def differences(self, x: Array) -> Array:
         """Mark the coordinates in which a point most stands apart from the draws."""

@@ -53,6 +53,8 @@ class Tuner(Move):
         As it stands.
     longest : int
         The most leapfrog steps that a trajectory may have.
+    divergences : int
+        So far.
     """
 
     def __init__(
@@ -64,7 +66,7 @@ class Tuner(Move):
     ) -> None:
         self.move = LocalMove(population, frame, first_stride(posterior.size))
         self.longest, self.gain = EXPLORING_STEPS, 1.0
-        self._clear_duration = np.inf
+        self.divergences, self._clear_duration = 0, np.inf
         if wants_gradient(posterior, least_reals):
             step_size = FIRST_STEP_SIZE * np.count_nonzero(~posterior.space.is_integer) ** -0.25
             self.move = replace(self.move, step_size=step_size, duration=EXPLORING_DURATION)
@@ -87,6 +89,7 @@ class Tuner(Move):
 
     def _tune_trajectory(self, outcome: Outcome) -> None:
         move = self.move
+        self.divergences += int(outcome.diverged.sum())
         surplus = outcome.acceptance.mean() - WANTED_ACCEPTANCE * (1 - outcome.blocked)
         surplus -= DIVERGENCE_WEIGHT * outcome.diverged.mean()
         step_size = float(min(move.step_size * np.exp(self.gain * max(surplus, -1.0)), 1.0))

@@ -33,6 +33,7 @@ TRIAL_SHARE, LONGEST_PERIOD = 0.5, 8
 # Local moves are tried beside paths of this length, if an effective draw, which takes about so many
 # paths, would take this long. They must be quicker by a factor, as their evidence is rougher.
 LONG_PATH, PATHS_PER_DRAW, DEAR_DRAW_SECONDS, WORTHWHILE = 7, 4.0, 4e-3, 1.5
+EVIDENCE_TRIALS = 4.0  # Past these for an effective draw, a few paths would not give the evidence.
 
 
 class Unmixed(Exception):
@@ -87,10 +88,12 @@ def by_cheaper_moves(lift: Lift, rng: Rng) -> Candidate | None:
     rows = np.argsort(-plan.log_mass - rng.gumbel(size=len(plan.log_mass)))[: WALKERS.least]
     limit = seconds / posterior.gradient_cost / WORTHWHILE
     warmed = warm_up(posterior, plan.walkers.take(rows), rng, limit)
-    if warmed.price > limit:
+    if warmed.price > limit or warmed.has_diverged:
         return None
     carried = _cycled(lift.density, lift.path, warmed, rng)
-    return carried and replace(carried, search=lift.inner.search if lift.inner else SearchReport())
+    if carried is None or carried.forecast.trials_per_ess > EVIDENCE_TRIALS:
+        return None
+    return replace(carried, search=lift.inner.search if lift.inner else SearchReport())
 
 
 def _is_useful(poor: Candidate) -> bool:

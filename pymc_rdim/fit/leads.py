@@ -128,12 +128,13 @@ class _Weigher:
         return self._log_ratios(envelope, x, logp) < envelope.log_c + np.log(UNREACHED)
 
     def _is_on_a_tail(self, territory: Territory, lead: Walkers) -> bool:
-        """Say whether most walkers from a lead return. The audit has then been there too."""
+        """Say whether most walkers from a lead return, or wander where nothing holds them."""
         posterior = self._posterior
         move = self.envelope.move or Tuner(posterior, territory.draws.x, territory.frame)
         walkers, sweeps = lead.take(np.zeros(RETURNING, int)), max(move.sweeps, RETURN_SWEEPS)
         if not wants_gradient(posterior):
             sweeps = max(sweeps, posterior.affordable_batches(posterior.size, 3 * posterior.size))
+        visited = []
         for _ in range(RETURN_ROUNDS):
             walkers = move.run(posterior, walkers, sweeps, self._rng)
             is_back = territory.holds(walkers)
@@ -142,7 +143,9 @@ class _Weigher:
             walkers = walkers.take(~is_back)
             if len(walkers.x) <= RETURNING // 2:
                 return True
-        return False
+            visited.append(walkers)
+        # Trials would have to reach a heavy tail, but local moves need only time.
+        return self.envelope.is_carried and territory.adjoins(Walkers.joined(visited))
 
     def _slides_back(self, territory: Territory, x: Array) -> bool:
         """Say whether a fit from a lead would end among the draws.

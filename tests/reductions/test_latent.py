@@ -219,6 +219,7 @@ def test_local_moves_carry_a_posterior_that_no_envelope_fits():
     beyond = np.abs(values(idata, "x") @ turn.T) > 3
     assert_mean(beyond.mean(axis=-1), 2 * stats.t(3).sf(3))
     assert smallest_ess(idata, ["x"]) > 150
+    assert "rdim_lead_x" not in idata.sample_stats
 
 
 @slow

@@ -30,7 +30,7 @@ SHORT_OF_TOP, FAR_BELOW, CLIMB_GRADIENTS = 3.0, 30.0, 40
 WINDOW, UNSETTLED_DRAWS = 16, 4  # Each walker's draws in a window, and those that are left out.
 LEAST_WINDOWS, MOST_WINDOWS = 4, 40
 FIRST_TRAJECTORY, LONGEST_TRAJECTORY = 8, 512  # In leapfrog steps. The limit doubles each window.
-MOST_EVALUATIONS = 1024  # For one draw.
+MOST_EVALUATIONS, MANY_SWEEPS = 1024, 3  # For one draw.
 SLOWEST = 2.5  # The slowest of many coordinates looks about this much slower than it is.
 GOOD_TIME = SLOWEST * POOR_TIME
 HOPE = 2.0  # Later windows may cut the price by one plus this, over the windows so far.
@@ -52,6 +52,7 @@ class WarmUp:
     move: LocalMove
     walkers: Walkers
     time: float
+    has_diverged: bool = False
 
     @property
     def evaluations(self) -> float:
@@ -166,6 +167,7 @@ class _Warming:
         for draw in range(WINDOW):
             tuner.gain = 1 / (1 + draw / UNSETTLED_DRAWS) / tuner.move.sweeps**0.5
             self.walkers = tuner.run(self.posterior, self.walkers, tuner.move.sweeps, rng)
+            tuner.divergences *= draw >= UNSETTLED_DRAWS
             self._budget -= self._draw_cost
             history.append(self.walkers)
         x, logp = (np.array(column) for column in zip(*history[UNSETTLED_DRAWS:], strict=True))
@@ -205,8 +207,8 @@ class _Warming:
         is_falling = time < min(2 * WINDOW, FALLING * self._times[-3:][0])
         is_measured = self._is_settled and (time < WINDOW - UNSETTLED_DRAWS or is_falling)
         time = time * move.sweeps / final.sweeps if is_measured else np.inf
-        final = replace(final, population=self.walkers.x)
-        return WarmUp(self.posterior, final, self.walkers, float(time))
+        final = _lengthened(replace(final, population=self.walkers.x))
+        return WarmUp(self.posterior, final, self.walkers, float(time), self._tuner.divergences > 0)
 
 
 def _evaluations(move: LocalMove) -> float:
@@ -217,6 +219,13 @@ def _evaluations(move: LocalMove) -> float:
 def _repeated(move: LocalMove, factor: float) -> LocalMove:
     most = MOST_EVALUATIONS / _evaluations(move)
     return replace(move, sweeps=int(max(move.sweeps, min(np.ceil(move.sweeps * factor), most))))
+
+
+def _lengthened(move: LocalMove) -> LocalMove:
+    """Trade many trajectories for half as many of twice the length, which cross a tail sooner."""
+    if move.sweeps < MANY_SWEEPS or move.duration < np.pi:  # A shorter one was cut for a wall.
+        return move
+    return replace(move, sweeps=(move.sweeps + 1) // 2, duration=2 * move.duration)
 
 
 def _autocorrelation_time(x: Array, logp: Array) -> float:
