@@ -11,19 +11,20 @@ from functools import cached_property
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
-from pytensor.graph.traversal import toposort
+from pytensor.graph.traversal import ancestors, toposort
 
 from pymc_rdim.backend.graph import calls_user_code, is_float
 from pymc_rdim.backend.linear import Role, name_of, role_of
 from pymc_rdim.backend.rearranging.sums import added
 from pymc_rdim.exact.target.rough_prior import RoughPrior
 from pymc_rdim.model.evaluation.fallbacks import WithFallback
+from pymc_rdim.model.priors.kinds import is_foreign
 from pymc_rdim.model.target import Target
 from pymc_rdim.numerics import Array
 
 LOST_NATS, LOST_SHARE = 3.0, 1e-3  # The error must pass both: the second is of the log density.
 # Cancellation takes a huge number, so it is looked for only where a coordinate may be the log of
-# one. An untransformed one whose prior is wider than LOG_SCALE is no logarithm.
+# one: it is transformed, or is in an exponent and has a prior narrower than LOG_SCALE.
 FAR, LOG_SCALE = 18.0, 10.0
 
 
@@ -32,8 +33,14 @@ class Unrounded:
 
     def __init__(self, target: Target, prior: RoughPrior) -> None:
         space, self._target = target.space, target
-        may_be_log = space.is_transformed | (prior.scale < LOG_SCALE)
-        self._logs = np.flatnonzero(may_be_log & ~space.is_integer)
+        nodes = list(toposort(list(target.terms.values())))
+        exponents = set(ancestors(n.inputs[0] for n in nodes if name_of(n.op) == "Exp"))
+        is_exponent = space.spread([target.symbols[v] in exponents for v in target.variables])
+        may_be_log = space.is_transformed | (is_exponent & (prior.scale < LOG_SCALE))
+        # Among PyMC's own densities, it is the gamma functions that cancel.
+        is_suspect = any(name_of(node.op) == "GammaLn" for node in nodes)
+        is_suspect |= bool(target.model.potentials) or any(map(is_foreign, target.model.basic_RVs))
+        self._logs = np.flatnonzero(may_be_log & ~space.is_integer & is_suspect)
 
     @cached_property
     def _magnitude(self) -> WithFallback:
@@ -46,6 +53,8 @@ class Unrounded:
     def __call__(self, x: Array) -> Array:
         """Return the log density of each row."""
         target, logp = self._target, self._target.log_density(x)
+        if not self._logs.size:
+            return logp
         is_far = (np.abs(x[:, self._logs]) > FAR).any(axis=1)
         if (rows := np.flatnonzero(is_far & (logp > -np.inf))).size:
             error = np.finfo(float).eps * target.evaluate(self._magnitude, target.split(x[rows]))
