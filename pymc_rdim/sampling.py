@@ -168,6 +168,7 @@ def sample(
             ) from None
     left = max(began + limit - time.monotonic(), (1 - DRAWS_SHARE) * limit)
     columns, stats = run.values(recorded.wanted), run.statistics()
+    del run  # Its rounds are a whole copy of the draws, and the converter makes another.
     constants = run_statistics(fitted, mass_of_prior(fitted, left, progressbar), options)
     stats |= {name: np.full(stats["lp"].shape, value) for name, value in constants.items()}
     variables = list(recorded.wanted.values())
@@ -309,7 +310,11 @@ class _Run:
 
 def _joined(rounds: list[list[Draws]], names: Iterable[str]) -> Draws:
     """Return arrays of shape (chain, draw, ...) from rounds of batches."""
-    return {
-        n: np.concatenate([[batch[n] for batch in batches] for batches in rounds], axis=1)
-        for n in names
-    }
+    joined, chains = {}, len(rounds[0])
+    for name in names:
+        # Chain after chain, so that the draws are copied only once.
+        flat = np.concatenate(
+            [batch[name] for chain in zip(*rounds, strict=True) for batch in chain]
+        )
+        joined[name] = flat.reshape(chains, len(flat) // chains, *flat.shape[1:])
+    return joined
