@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-HURRIED_SHARE = 0.5  # Of the time allowed. Past it, a fit does only what it must to be sound.
+HURRIED_SHARE = 0.5  # Of the time allowed. Past it, a fit takes the first sound envelope.
 
 _limits: ContextVar[tuple[float, float]] = ContextVar("limits", default=(math.inf, math.inf))
 

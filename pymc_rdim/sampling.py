@@ -27,6 +27,7 @@ from pymc_rdim.model.recorded import Recorded
 from pymc_rdim.model.variables import value_variables
 from pymc_rdim.results.diagnostics import diagnose
 from pymc_rdim.results.problems import is_hybrid, rejection_problems
+from pymc_rdim.runs.columns import Columns
 from pymc_rdim.runs.fitted import Fitted, fit_target, fitting_within, numerics
 from pymc_rdim.runs.hints import hints_from
 from pymc_rdim.runs.options import MOST_SEEDS, checked_options, checked_seconds
@@ -168,7 +169,6 @@ def sample(
             ) from None
     left = max(began + limit - time.monotonic(), (1 - DRAWS_SHARE) * limit)
     columns, stats = run.values(recorded.wanted), run.statistics()
-    del run  # Its rounds are a whole copy of the draws, and the converter makes another.
     constants = run_statistics(fitted, mass_of_prior(fitted, left, progressbar), options)
     stats |= {name: np.full(stats["lp"].shape, value) for name, value in constants.items()}
     variables = list(recorded.wanted.values())
@@ -215,8 +215,7 @@ class _Run:
             fitted, rngs, checkpoint, TIMED_BLOCK if self._is_timed else BLOCK_DRAWS
         )
         self._timed_draws, self._timed_seconds = 0, 0.0
-        self._values: list[list[Draws]] = []
-        self._statistics: list[list[Draws]] = []
+        self._values, self._statistics = Columns(), Columns()
         self._length = 0
 
     def sample(
@@ -243,8 +242,9 @@ class _Run:
 
     def _extend(self, missing: int, advance: Callable[[int], None]) -> None:
         batches = self._chains.read(missing) if self._chains.unread else self._new(missing, advance)
-        self._values.append([self._recorded(batch.pop("x")) for batch in batches])
-        self._statistics.append(batches)
+        values = [self._recorded(batch.pop("x")) for batch in batches]
+        self._values.write(self._length, values, self._length + missing)
+        self._statistics.write(self._length, batches, self._length + missing)
         self._length += len(batches[0]["lp"])
 
     def _new(self, missing: int, advance: Callable[[int], None]) -> list[Draws]:
@@ -294,27 +294,15 @@ class _Run:
         return math.ceil(self._length * growth)
 
     def values(self, names: Iterable[str]) -> Draws:
-        return self._by_walker(_joined(self._values[: len(self._statistics)], names))
+        return self._by_walker(self._values.read(names, self._length))
 
     def statistics(self) -> Draws:
-        return self._by_walker(_joined(self._statistics, self._statistics[-1][0]))
+        return self._by_walker(self._statistics.read(self._statistics.arrays, self._length))
 
     def _by_walker(self, draws: Draws) -> Draws:
         """Join each walker's short blocks, as mixing them up would hide its autocorrelation."""
         if not (self._is_timed and self._fitted.envelope.is_hybrid):
             return draws
-        walkers = _joined(self._statistics, ["rdim_walker"])["rdim_walker"]
+        walkers = self._statistics.arrays["rdim_walker"][:, : self._length]
         rows = np.arange(self._count)[:, None], np.argsort(walkers, axis=1, kind="stable")
         return {name: values[rows] for name, values in draws.items()}
-
-
-def _joined(rounds: list[list[Draws]], names: Iterable[str]) -> Draws:
-    """Return arrays of shape (chain, draw, ...) from rounds of batches."""
-    joined, chains = {}, len(rounds[0])
-    for name in names:
-        # Chain after chain, so that the draws are copied only once.
-        flat = np.concatenate(
-            [batch[name] for chain in zip(*rounds, strict=True) for batch in chain]
-        )
-        joined[name] = flat.reshape(chains, len(flat) // chains, *flat.shape[1:])
-    return joined

@@ -10,7 +10,6 @@ from dataclasses import replace
 import numpy as np
 
 from pymc_rdim.budgets import DRAW_SECONDS, POOR_TIME
-from pymc_rdim.deadline import is_hurried
 from pymc_rdim.densities import FAMILIES
 from pymc_rdim.densities.defensive import DefensiveMixture
 from pymc_rdim.densities.family import Family, WeightedSample
@@ -106,7 +105,7 @@ class Learner:
     @property
     def is_spent(self) -> bool:
         """Whether no round is left."""
-        return self.turn >= self.most_rounds or (self.turn > 0 and is_hurried())
+        return self.turn >= self.most_rounds
 
     @property
     def is_hopeless(self) -> bool:

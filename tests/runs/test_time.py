@@ -44,15 +44,15 @@ def test_ample_time_changes_no_draw(likelihood):
     np.testing.assert_array_equal(*(values(idata, "x") for idata in runs))
 
 
-def test_a_hurried_fit_ends_sooner_and_is_still_sound(monkeypatch):
+def test_a_hurried_fit_settles_for_the_first_sound_envelope(monkeypatch):
     with pm.Model() as model:
-        x = pm.Normal("x", shape=3)
-        pm.Potential("y", pm.logp(pm.Normal.dist(x[0] ** 2, 0.3), x[1]) + x[1] ** 2 / 2)
+        pm.Normal("y", pm.Normal("x", pm.Normal("mean"), shape=8), observed=np.full(8, 1.25))
+    monkeypatch.setattr("pymc_rdim.learning.candidate.Candidate.is_good", False)
     usual = fit_envelope(model=model).report.evaluations
     monkeypatch.setattr("pymc_rdim.deadline.HURRIED_SHARE", 0)
     envelope = fit_envelope(model=model, max_seconds=1e6)
     assert envelope.report.evaluations < usual
-    assert_mean(values(drive(model, envelope=envelope), "x")[..., 1], 1)
+    assert_mean(values(drive(model, envelope=envelope), "mean"), 1)
 
 
 def test_a_hybrid_chain_that_is_cut_short_keeps_each_walkers_draws_together(monkeypatch):
