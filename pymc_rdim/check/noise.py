@@ -9,9 +9,10 @@ import numpy as np
 from pymc_rdim.check.territory import Territory
 from pymc_rdim.numerics import Array, Rng
 
-POINTS, REPEATS, STRETCH = 16, 6, 2.5  # The points are draws, pushed this many times as far out.
+POINTS, REPEATS, STRETCH = 24, 6, 2.5  # The points are draws, pushed this many times as far out.
 # Past this standard deviation, and this multiple of the usual one, a chain never enters.
 WILD, WILDER = 5.0, 4.0
+VARIANCE_DOUBT = 2.0  # So few repeats often understate a variance by this factor.
 
 
 def wild_noise(territory: Territory, rng: Rng) -> Array:
@@ -22,4 +23,5 @@ def wild_noise(territory: Territory, rng: Rng) -> Array:
     logp = posterior.estimates(x, REPEATS)
     spread = np.nan_to_num(logp.std(axis=1, ddof=1))
     is_wild = spread > max(WILD, WILDER * np.median(spread[: POINTS // 4]))
-    return x[is_wild & (logp.mean(axis=1) + spread**2 / 2 > territory.floor)]
+    hope = logp.mean(axis=1) + VARIANCE_DOUBT * spread**2 / 2
+    return x[is_wild & (hope > territory.floor)]

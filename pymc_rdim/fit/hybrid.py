@@ -33,7 +33,6 @@ TRIAL_SHARE, LONGEST_PERIOD = 0.5, 8
 # Local moves are tried beside paths of this length, if an effective draw, which takes about so many
 # paths, would take this long. They must be quicker by a factor, as their evidence is rougher.
 LONG_PATH, PATHS_PER_DRAW, DEAR_DRAW_SECONDS, WORTHWHILE = 7, 4.0, 4e-3, 1.5
-EVIDENCE_TRIALS = 4.0  # Past these for an effective draw, a few paths would not give the evidence.
 
 
 class Unmixed(Exception):
@@ -91,9 +90,7 @@ def by_cheaper_moves(lift: Lift, rng: Rng) -> Candidate | None:
     if warmed.price > limit or warmed.has_diverged:
         return None
     carried = _cycled(lift.density, lift.path, warmed, rng)
-    if carried is None or carried.forecast.trials_per_ess > EVIDENCE_TRIALS:
-        return None
-    return replace(carried, search=lift.inner.search if lift.inner else SearchReport())
+    return carried and replace(carried, search=lift.inner.search if lift.inner else SearchReport())
 
 
 def _is_useful(poor: Candidate) -> bool:
@@ -160,6 +157,6 @@ def _forecast(proposal: Proposal, warmed: WarmUp, rng: Rng) -> Forecast | None:
         trials=np.exp(-log_kept),
         autocorrelation_time=warmed.time,
         unreached_mass=np.nan,
-        seconds=np.inf,
+        seconds=warmed.price * warmed.posterior.gradient_cost,
         trials_per_ess=1 / overlap,
     )

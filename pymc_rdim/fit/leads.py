@@ -30,7 +30,7 @@ LOCAL_FITS = 6  # For a run. The user's effort multiplies it.
 WARINESS = 3  # Where there are several modes there are often more, so scouts are more by this.
 # Walkers that try to go from a lead to the draws, and their rounds of sweeps.
 RETURNING, RETURN_ROUNDS, RETURN_SWEEPS = 8, 8, 4
-WEIGHING_TRIALS = 200
+WEIGHING_TRIALS, STRAY_TRIALS = 200, 2
 LIGHT_NATS = 4.0  # A lead this far above the check's floor may hold more than a trace of the mass.
 UNSURE_NATS = 3.0  # By how much a poor local fit may understate its mode's mass.
 NAMED_LEADS = 2  # Unweighed ones, which are enough to flag a run and name its variables.
@@ -180,27 +180,31 @@ class _Weigher:
         if candidate is None:
             return False
         local = Envelope.of(candidate)
-        log_share = self._log_new_mass(local) - self.envelope.report.log_evidence
+        new_share = self._new_share(local)
+        log_odds = local.report.log_evidence - self.envelope.report.log_evidence
+        log_share = np.log(new_share) + log_odds
         _log.debug("check: its log share is %.1f, %s", log_share, candidate.forecast)
         if not candidate.can_weigh:
             return log_share + UNSURE_NATS < np.log(TOLERATED_MASS)
-        if log_share < np.log(TOLERATED_MASS):
+        # A fit that slid off its lead is of a known mode, and a trial or two of it fall anywhere.
+        holds_lead = bool(self._reaches(local, lead)[0])
+        is_repeat = not holds_lead and new_share < STRAY_TRIALS / WEIGHING_TRIALS
+        if is_repeat or log_share < np.log(TOLERATED_MASS):
             self._massless.append(local)
             self._slid_back = np.vstack([self._slid_back, lead.x])
         else:
             self.envelope = self.envelope.plus(local, log_share).bound(self._posterior)
         # A fit that slides off a lead shows it to be a slope, but one that jumps off shows nothing.
         has_new_integer = (territory.is_beyond(lead.x) & self._posterior.space.is_integer).any()
-        return not has_new_integer or bool(self._reaches(local, lead)[0])
+        return holds_lead or not has_new_integer
 
-    def _log_new_mass(self, local: Envelope) -> float:
-        """Return the log of a local fit's mass where the envelope does not reach."""
+    def _new_share(self, local: Envelope) -> float:
+        """Return the share of a local fit's mass that lies where the envelope does not reach."""
         x, log_h = local.inner_loop(self._posterior).proposal.draw(self._rng, WEIGHING_TRIALS)
         logp = self._posterior.log_density(x)
         if not (is_possible := np.isfinite(logp - log_h)).any():
-            return local.report.log_evidence
+            return 1.0
         x, logp, log_h = x[is_possible], logp[is_possible], log_h[is_possible]
         visits = Visits(x, self._log_ratios(self.envelope, x, logp), normalise(logp - log_h))
         factor = CYCLED_UNREACHED if self.envelope.is_hybrid else UNREACHED
-        unreached = visits.unreached_mass(self.envelope.log_c, factor)
-        return local.report.log_evidence + np.log(unreached)
+        return visits.unreached_mass(self.envelope.log_c, factor)

@@ -34,6 +34,7 @@ MOST_EVALUATIONS, MANY_SWEEPS = 1024, 3  # For one draw.
 SLOWEST = 2.5  # The slowest of many coordinates looks about this much slower than it is.
 GOOD_TIME = SLOWEST * POOR_TIME
 HOPE = 2.0  # Later windows may cut the price by one plus this, over the windows so far.
+LONE_DIVERGENCES = 1  # In the last window. More would be enough to flag a run.
 RISE_SIGMAS = 4  # Walkers have settled once their mean log π rises by fewer standard errors.
 FALLING = 0.7  # More sweeps are trusted to help if two windows cut the time to this share.
 # The budget is these seconds, but at least so many gradients, or so many calls for each coordinate.
@@ -208,7 +209,13 @@ class _Warming:
         is_measured = self._is_settled and (time < WINDOW - UNSETTLED_DRAWS or is_falling)
         time = time * move.sweeps / final.sweeps if is_measured else np.inf
         final = _lengthened(replace(final, population=self.walkers.x))
-        return WarmUp(self.posterior, final, self.walkers, float(time), self._tuner.divergences > 0)
+        return WarmUp(
+            self.posterior,
+            final,
+            self.walkers,
+            float(time),
+            self._tuner.divergences > LONE_DIVERGENCES,
+        )
 
 
 def _evaluations(move: LocalMove) -> float:
