@@ -181,6 +181,7 @@ def test_what_is_recorded_may_change(path, size):
     np.testing.assert_allclose(values(scaled, "shown"), 100 * values(first, "x"))
 
 
+@pytest.mark.slow
 def test_bulky_results_leave_a_small_file_that_resumes(path):
     def run(counter, checkpoint):
         model = line(lambda x: x + 0 * counter(x), size=100_000, show=None)

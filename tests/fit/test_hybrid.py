@@ -43,6 +43,7 @@ def test_counts_whose_trials_seldom_have_the_right_total():
     assert_mean((draws["z"][..., 0] - mean) ** 2, first @ (counts - mean) ** 2 / first.sum())
 
 
+@pytest.mark.slow
 def test_an_orthant_that_few_trials_fall_in():
     with pm.Model() as model:
         pm.Exponential("z", 1, shape=16, default_transform=None)

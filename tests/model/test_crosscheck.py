@@ -119,6 +119,7 @@ def test_workers_say_it_once_between_them(dented, said):
 
 
 @pytest.mark.parametrize("tune", [0, 300])
+@pytest.mark.slow
 def test_a_block_is_checked_again_once_the_others_have_moved(tune, monkeypatch, said):
     monkeypatch.setitem(operations._SCALAR, "Sinh", np.zeros_like)
     with pm.Model():

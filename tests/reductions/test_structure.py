@@ -156,6 +156,7 @@ def test_a_hierarchy_that_nearly_fits_is_built_on():
     assert diagnose(idata).ok
 
 
+@pytest.mark.slow
 def test_groups_with_two_modes_are_not_taken_for_one():
     with pm.Model():
         pm.Normal("y", pm.Normal("theta", 0.1, 2, shape=400) ** 2, 0.3, observed=np.full(400, 4.0))

@@ -11,6 +11,7 @@ from tests.support import SIGMAS, Recorder, assert_mean, error_in_sigmas, run, v
 
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("partner", [pm.NUTS, pm.Slice, pm.Metropolis, RejectionIndependenceMH])
+@pytest.mark.slow
 def test_a_correlated_pair(partner, order):
     with pm.Model():
         a = pm.Normal("a", 1, 1)
