@@ -11,6 +11,7 @@ import numpy as np
 from pymc_rdim.budgets import HOPELESS_TIME, POOR_MASS
 from pymc_rdim.densities.conditioned import Conditioned, FixedGaussian
 from pymc_rdim.exact.frames import Ellipsoid
+from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.proposals import POINT, Density, Path, Proposal
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.exact.tuner import wants_gradient
@@ -59,10 +60,7 @@ def with_local_moves(
         return poor
     is_useful = poor is not None and _is_useful(poor)
     posterior = poor.posterior if poor else posterior
-    # Trajectories soon spread walkers that start together, and spare them the climb to the mass.
-    is_start = is_useful or wants_gradient(posterior)
-    walkers = poor.draws if poor and is_start else dispersed(posterior, start.points, rng)
-    warmed = warm_up(posterior, walkers, rng)
+    warmed = warm_up(posterior, _first_walkers(posterior, start, poor, rng), rng)
     if warmed.time > HOPELESS_TIME and poor and poor.forecast.unreached_mass < POOR_MASS:
         return poor
     if warmed.time > HOPELESS_TIME:
@@ -91,6 +89,13 @@ def by_cheaper_moves(lift: Lift, rng: Rng) -> Candidate | None:
         return None
     carried = _cycled(lift.density, lift.path, warmed, rng)
     return carried and replace(carried, search=lift.inner.search if lift.inner else SearchReport())
+
+
+def _first_walkers(posterior: Posterior, start: Start, poor: Candidate | None, rng: Rng) -> Walkers:
+    # Trajectories soon spread walkers that start together, and spare them the climb to the mass.
+    if poor is not None and (_is_useful(poor) or wants_gradient(posterior)):
+        return poor.draws
+    return dispersed(posterior, start.points, rng)
 
 
 def _is_useful(poor: Candidate) -> bool:

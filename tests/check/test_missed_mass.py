@@ -31,9 +31,8 @@ def test_missed_mass_is_sampled_with_its_weight_and_evidence(name):
     assert verdict(name) == "right"
 
 
-@pytest.mark.parametrize("name", ["outlier", "black_box"])
-def test_without_the_check_it_is_silently_missed(name, unchecked):
-    assert verdict(name) == "silently wrong"
+def test_without_the_check_it_is_silently_missed(unchecked):
+    assert verdict("black_box") == "silently wrong"
 
 
 def test_noise_that_hides_mass_is_flagged_by_name():

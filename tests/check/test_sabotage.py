@@ -48,7 +48,7 @@ def test_with_an_absurd_c_and_no_outer_test(is_checked, monkeypatch):
         pm.Normal("x", shape=3)
         envelope = replace(fit_envelope(), density=StudentT(np.zeros(3), 2 * np.eye(3), 50.0))
     monkeypatch.setattr(rejection, "transitions", lambda ratios, *_: np.arange(len(ratios)))
-    idata = drive(model, envelope=replace(envelope, log_c=-10.0))
+    idata = drive(model, envelope=envelope, log_c=-10.0)
     assert ("rdim_drift_x" in idata.sample_stats) == is_checked
     assert error_in_sigmas(values(idata, "x")[..., 0] ** 2, 1) > SIGMAS
 

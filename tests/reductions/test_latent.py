@@ -214,11 +214,11 @@ def test_local_moves_carry_a_posterior_that_no_envelope_fits():
     with pm.Model():
         x = pm.Flat("x", shape=300)
         pm.Potential("shape", pm.logp(pm.StudentT.dist(3), turn @ x))
-        idata = drive(draws=250)
+        idata = drive()
     assert np.isnan(values(idata, "rdim_unreached_mass")).all()
     beyond = np.abs(values(idata, "x") @ turn.T) > 3
     assert_mean(beyond.mean(axis=-1), 2 * stats.t(3).sf(3))
-    assert smallest_ess(idata, ["x"]) > 150
+    assert smallest_ess(idata, ["x"]) > 0.15 * 4000
     assert "rdim_lead_x" not in idata.sample_stats
 
 
