@@ -49,6 +49,9 @@ class VersionedStep(BlockedStep):
         """Leave only the splitting of variables to PyMC, which insists on a model at once."""
         if kwargs.get("blocked") in (None, True):
             return object.__new__(cls)
+        if kwargs.get("rng") is None:
+            # PyMC would give each part an unseeded generator, and its fit would not repeat.
+            kwargs["rng"] = 0
         return super().__new__(cls, *args, **kwargs)
 
     def __getnewargs_ex__(self) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -161,8 +161,10 @@ def test_unblocked_steps_and_an_explicit_model(make):
     model = scale_model()
     step = make(model=model, blocked=False)
     assert len(step.methods) == 2
-    idata = run(step, 100, tune=100, model=model)
+    idata = run(step, 1000, tune=300, model=model)
     assert diagnose(idata).ok
+    again = run(make(model=model, blocked=False), 1000, tune=300, model=model)
+    np.testing.assert_array_equal(values(again, "mu"), values(idata, "mu"))
     assert values(idata, "sigma").std() > 0.1
 
 
