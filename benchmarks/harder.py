@@ -40,7 +40,10 @@ def worst_error(reference, idata):
 
 def ours(folder, name, sampler, seed):
     model = build(folder, name, POSTERIORS)
-    idata, ess, seconds = harness.timed(lambda: model, harness.SAMPLERS[sampler], seed)
+    try:
+        idata, ess, seconds = harness.timed(lambda: model, harness.SAMPLERS[sampler], seed)
+    except pymc_rdim.ModelError:
+        return "refused"
     return {
         "size": sum(value.size for value in model.initial_point().values()),
         "ess": ess,
@@ -92,10 +95,9 @@ def posteriordb(args):
     ratios = []
     for name in harness.chosen(POSTERIORS, args):
         label = POSTERIORS[name][1].__name__
-        if (
-            run := harness.capped(args.cap, ours, args.posteriors, name, args.sampler, args.seed)
-        ) is None:
-            harness.row(label, *[""] * 4, f"over {args.cap}", *[""] * 5)
+        run = harness.capped(args.cap, ours, args.posteriors, name, args.sampler, args.seed)
+        if not isinstance(run, dict):
+            harness.row(label, *[""] * 4, run or f"over {args.cap}", *[""] * 5)
             continue
         speeds = peer_speeds(args, name, run["draw"]) if args.peer_cap else (None, None)
         speed = run["ess"] / run["seconds"]
