@@ -6,7 +6,7 @@ others, 2012). So a region beside the draws can look empty, and still hold mass.
 
 import numpy as np
 
-from pymc_rdim.check.territory import Territory
+from pymc_rdim.check.territory import HEAVY_NATS, Territory
 from pymc_rdim.numerics import Array, Rng
 
 POINTS, STRETCH = 24, 2.5  # The points are draws, pushed this many times as far out.
@@ -14,7 +14,6 @@ POINTS, STRETCH = 24, 2.5  # The points are draws, pushed this many times as far
 WILD, WILDER, USUAL_POINTS = 5.0, 4.0, 5
 # A few repeats pick the suspects, and more judge them. So many may understate a variance by this.
 FEW_REPEATS, FEW_DOUBT, MANY_REPEATS, MANY_DOUBT, SUSPECTS = 6, 2.0, 30, 1.2, 6
-HEAVY_NATS = 4.0  # Above the territory's floor, for a place that may hold more than a trace.
 
 
 def wild_noise(territory: Territory, rng: Rng) -> Array:

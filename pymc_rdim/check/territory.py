@@ -16,6 +16,7 @@ QUANTILES, GAPS, NEIGHBOUR_SLACK = (0.5, 0.9), 2.0, 0.5
 # A mode with a thousandth of the mass, and the draws' own width, lies this many nats below them.
 # The height of a point in it varies by a few standard deviations of their own.
 LIGHT_MODE_NATS, HEIGHT_SIGMAS = 7.0, 2.0
+HEAVY_NATS = 4.0  # A place this far above the floor may hold more than a trace of the mass.
 # Walkers in a tail spread this many times as far as the draws, and lie within so many such spreads.
 TAIL_WIDTH, TAIL_DISTANCE = 3.0, 6.0
 SAME_WAY = 0.5  # Of one point's offset from the draws, for another to count as out the same way.

@@ -13,7 +13,7 @@ import numpy as np
 
 from pymc_rdim.budgets import TOLERATED_MASS
 from pymc_rdim.check.opinion import DRAWS, Opinion, second_opinion
-from pymc_rdim.check.territory import Territory
+from pymc_rdim.check.territory import HEAVY_NATS, Territory
 from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.exact.tuner import Tuner, wants_gradient
@@ -31,7 +31,6 @@ WARINESS = 3  # Where there are several modes there are often more, so scouts ar
 # Walkers that try to go from a lead to the draws, and their rounds of sweeps.
 RETURNING, RETURN_ROUNDS, RETURN_SWEEPS = 8, 8, 4
 WEIGHING_TRIALS, STRAY_TRIALS = 200, 2
-LIGHT_NATS = 4.0  # A lead this far above the check's floor may hold more than a trace of the mass.
 UNSURE_NATS = 3.0  # By how much a poor local fit may understate its mode's mass.
 NAMED_LEADS = 2  # Unweighed ones, which are enough to flag a run and name its variables.
 
@@ -95,7 +94,7 @@ class _Weigher:
             _log.debug("check: a lead %.1f nats above the floor", height)
             if self._fits_left and self.envelope.is_carried:
                 self._fit_without_moves(territory.draws.take(slice(KEPT_DRAWS)))
-            if not self._is_weighed(territory, lead) and height > LIGHT_NATS:
+            if not self._is_weighed(territory, lead) and height > HEAVY_NATS:
                 unweighed.append(lead.x[0])
             if len(unweighed) == NAMED_LEADS:
                 break

@@ -37,12 +37,9 @@ class _Line:
         # The user's calls take nearly all the time, and a draw takes at least one.
         least = DEFAULT_DRAWS * seconds / count if self._target.is_opaque and count else 0
         if least > LONG_WAIT and self.news.stage != "done":
-            return f"{line}\n{_forecast(f'over {duration(least)}')}"
+            wait = f"Then {DEFAULT_DRAWS:,} draws will take over {duration(least)}."
+            return f"{line}\n{wait} max_seconds= sets a limit."
         return line
-
-
-def _forecast(wait: str) -> str:
-    return f"Then {DEFAULT_DRAWS:,} draws will take {wait}. max_seconds= sets a limit."
 
 
 @contextmanager

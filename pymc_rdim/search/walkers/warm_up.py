@@ -168,7 +168,8 @@ class _Warming:
         for draw in range(WINDOW):
             tuner.gain = 1 / (1 + draw / UNSETTLED_DRAWS) / tuner.move.sweeps**0.5
             self.walkers = tuner.run(self.posterior, self.walkers, tuner.move.sweeps, rng)
-            tuner.divergences *= draw >= UNSETTLED_DRAWS
+            if draw < UNSETTLED_DRAWS:
+                tuner.divergences = 0
             self._budget -= self._draw_cost
             history.append(self.walkers)
         x, logp = (np.array(column) for column in zip(*history[UNSETTLED_DRAWS:], strict=True))
