@@ -14,10 +14,13 @@ from pymc_rdim.numerics import Array, Rng
 Draws = dict[str, Array]
 
 # A batch costs little more than a point, so a hybrid chain is several walkers. They are recorded
-# one after another, in blocks of about a default run's length.
-WALKERS, COSTLY_WALKERS, BLOCK_DRAWS = 16, 4, 1008
-CROWD = 3  # Trials keep walkers nearly independent, so this many times more can share a block.
+# one after another, in blocks of about a default run's length, which each of these counts divides.
+WALKERS, COSTLY_WALKERS, BLOCK_DRAWS = (16, 24, 36, 48), 4, 1008
+CROWD = (
+    3  # Trials keep walkers nearly independent, so this many times the fewest can share a block.
+)
 SETTLING_TIMES = 1.5  # Autocorrelation times that walkers run for before they are recorded.
+STEP_SECONDS = 1e-4  # What a step of all the walkers costs, apart from the model.
 STICKY_START = np.log(10.0)  # A start whose W exceeds c by this much would hold the chain.
 
 
@@ -156,13 +159,19 @@ class Chain:
     def _settled(self, move: Move) -> Walkers:
         """Start walkers from the move's own points or from trials, and run until they forget it."""
         posterior = self._loop.posterior
-        count = COSTLY_WALKERS if posterior.runs_user_code else WALKERS
-        if (starts := move.starts(self._rng, count)) is not None:
+        counts = (COSTLY_WALKERS,) if posterior.runs_user_code else WALKERS
+        settling = int(2 + SETTLING_TIMES * self._time)
+
+        def seconds(count: int) -> float:
+            batch = posterior.call_cost + STEP_SECONDS + count * posterior.cost
+            return (settling + BLOCK_DRAWS / count) * batch
+
+        if (starts := move.starts(self._rng, min(counts, key=seconds))) is not None:
             walkers = Walkers.at(posterior, starts)
         else:
-            kept = self._trials.take(CROWD * count)
+            kept = self._trials.take(CROWD * counts[0])
             walkers = Walkers(kept.x, kept.logp)
-        for _ in range(int(2 + SETTLING_TIMES * self._time) * move.cycles):
+        for _ in range(settling * move.cycles):
             walkers, _ = self.cycle(move, walkers)
         return walkers
 

@@ -14,6 +14,7 @@ import numpy as np
 from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.kernels import hamiltonian, involutive
 from pymc_rdim.exact.proposals import Density
+from pymc_rdim.exact.sites import EVALUATIONS, Sites, offered
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.numerics import Array, Rng, log_student
 from pymc_rdim.storage import stored
@@ -25,6 +26,7 @@ LOG_STRIDES, LOG_SHIFTS, LOG_SHORTEST_LEAPFROG = (-1.5, 1), (-3, 1), -1.5
 BEST_STRIDE = 1.7  # A random walk's 2.38, over √2 for a difference of two.
 PARTNERS = 3  # The nearest of this many is usually in the same mode.
 CRANK_NICOLSON_DF = 5.0
+MEAN_TRAJECTORY = 0.75  # Of the longest.
 STEPS_PER_INTEGER = 4  # Beside a trajectory, which holds the integers.
 LEAP_SHARE = 0.2  # Of an integer's own steps, this many cross its whole prior.
 
@@ -136,7 +138,7 @@ class Move(ABC):
 @stored("LocalMove")
 @dataclass(frozen=True, eq=False)
 class LocalMove(Move):
-    """A step of a random kind from a population, then a Hamiltonian trajectory if it has one.
+    """A step of a random kind from a population, then a trajectory or a scan if it has one.
 
     It does not use the envelope.
 
@@ -148,6 +150,8 @@ class LocalMove(Move):
         The multiplier of those differences.
     step_size, duration : float
         Of the trajectory, in the frame. There is none if ``duration`` is zero.
+    sites : tuple of Sites, optional
+        A scan steps each of these sets at once, and then every other coordinate by itself.
     """
 
     population: Array
@@ -157,11 +161,25 @@ class LocalMove(Move):
     duration: float = 0.0
     sweeps: int = 1
     trial_period: int = 1
+    sites: tuple[Sites, ...] | None = None
 
     @property
     def steps(self) -> int:
         """The leapfrog steps in the longest trajectory."""
         return -int(-self.duration // self.step_size) if self.duration else 0
+
+    @property
+    def lone_coordinates(self) -> Array:
+        """Those that are in no set of sites."""
+        in_sites = [c for sites in self.sites or () for c in sites.members.ravel()]
+        return np.setdiff1d(np.arange(len(self.frame.mean)), in_sites)
+
+    @property
+    def evaluations(self) -> float:
+        """Those of one sweep: the random step's, then the scan's or the trajectory's."""
+        if self.sites is not None:
+            return 1 + EVALUATIONS * len(self.sites) + len(self.lone_coordinates)
+        return 2.5 + MEAN_TRAJECTORY * self.steps if self.duration else 1.0
 
     def integer_steps(self, posterior: Posterior) -> int:
         """Return how many steps go with a trajectory: they may cost about as much as it does."""
@@ -185,6 +203,8 @@ class LocalMove(Move):
         outcome = Outcome(decision.probability, np.zeros(len(kinds), bool))
         if (strides := decision.probability[kinds == 0]).size:
             outcome = outcome._replace(stride_acceptance=strides.mean())
+        if self.sites is not None:
+            walkers = self._scan(posterior, walkers, rng)
         if not self.duration:
             return walkers, outcome
         for _ in range(self.integer_steps(posterior)):
@@ -197,6 +217,19 @@ class LocalMove(Move):
         blocked = np.mean(np.isneginf(decision.log_ratio) & ~diverged)
         outcome = outcome._replace(acceptance=decision.probability, diverged=diverged)
         return walkers, outcome._replace(blocked=blocked)
+
+    def _scan(self, posterior: Posterior, walkers: Walkers, rng: Rng) -> Walkers:
+        """Step each coordinate given the rest, which needs neither a gradient nor a frame."""
+        population, frame, lone = self.population, self.frame, self.lone_coordinates[:, None]
+        for sites in self.sites or ():
+            proposed = sites.propose(posterior, population, frame, walkers.x, rng)
+            walkers, _ = metropolis(posterior, walkers, *proposed, rng)
+        values, corrections = offered(posterior, population, frame, lone, walkers.x[:, lone], rng)
+        for turn, column in enumerate(lone):
+            new = walkers.x.copy()
+            new[:, column] = values[:, turn]
+            walkers, _ = metropolis(posterior, walkers, new, corrections[:, turn], rng)
+        return walkers
 
 
 # Each step below returns new points and their corrections. One that is the same on every turn of an

@@ -18,6 +18,7 @@ LINES = (COARSE_POINTS, 2), (192, 14)
 JITTER = 0.2, 0.8  # A point's place in its cell. An even grid could keep step with a period.
 HALF_LENGTH = 1.5  # Of a line, in prior scales, unless the prior is a box.
 LEAST_BEND = 0.1  # Nats. A smaller second difference is no bump, nor is one within the roughness.
+MOST_RUGGED = 12  # Among more, no search of one line at a time could finish.
 NECK_WIDTH = 1e-6
 TESTED_PEAKS = 4  # Labels are used only if they repeat each of the heaviest few.
 
@@ -44,7 +45,7 @@ def _find_rugged(survey: Survey, lines: int, rng: Rng) -> Array:
         if rugged.any():
             bumps = _bumps(posterior, highest, np.flatnonzero(rugged), points, rng)
             rugged[rugged] = bumps >= least
-    return rugged
+    return rugged if rugged.sum() <= MOST_RUGGED else np.zeros(posterior.size, bool)
 
 
 def _widths(posterior: Posterior, peak: Peak) -> Array:

@@ -13,6 +13,7 @@ import scipy
 from pymc_rdim.budgets import POOR_TIME, Allowance
 from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.moves import LocalMove, Walkers
+from pymc_rdim.exact.sites import find_sites
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.exact.tuner import Tuner, fit_frame
 from pymc_rdim.numerics import Array, Rng
@@ -33,6 +34,10 @@ FIRST_TRAJECTORY, LONGEST_TRAJECTORY = 8, 512  # In leapfrog steps. The limit do
 MOST_EVALUATIONS, MANY_SWEEPS = 1024, 3  # For one draw.
 SLOWEST = 2.5  # The slowest of many coordinates looks about this much slower than it is.
 GOOD_TIME = SLOWEST * POOR_TIME
+# A move that is this slow after the least windows meets a rival that scans the coordinates, for so
+# many windows. The rival must be quicker by a factor, as it has less to gain from a better frame.
+STALLED_TIME, RIVAL_WINDOWS, DECISIVE = 2 * WINDOW, 2, 2.0
+MOST_LONE = 100  # Coordinates that a scan would step one by one.
 HOPE = 2.0  # Later windows may cut the price by one plus this, over the windows so far.
 LONE_DIVERGENCES = 1  # In the last window. More would be enough to flag a run.
 RISE_SIGMAS = 4  # Walkers have settled once their mean log π rises by fewer standard errors.
@@ -40,7 +45,6 @@ FALLING = 0.7  # More sweeps are trusted to help if two windows cut the time to 
 # The budget is these seconds, but at least so many gradients, or so many calls for each coordinate.
 SECONDS, LEAST_GRADIENTS, LEAST_CALLS = 20.0, 600_000, 3000
 SWEEP_SECONDS, SECONDS_PER_COORDINATE = 2e-4, 3e-8  # What a sweep costs apart from the model.
-MEAN_TRAJECTORY = 0.75  # Of the longest.
 # A straggler is lower than the first of these quantiles by so many nats and so many of their gaps.
 STRAGGLER_QUANTILES, STRAGGLER_NATS, STRAGGLER_GAPS = (0.6, 0.9), 10, 8
 
@@ -58,7 +62,7 @@ class WarmUp:
     @property
     def evaluations(self) -> float:
         """How many one draw takes."""
-        return self.move.sweeps * _evaluations(self.move)
+        return self.move.sweeps * self.move.evaluations
 
     @property
     def price(self) -> float:
@@ -121,20 +125,41 @@ def warm_up(posterior: Posterior, walkers: Walkers, rng: Rng, limit: float = np.
         if window and warming.price > limit * (1 + HOPE / window):
             break
         warming.walkers = _without_stragglers(warming.walkers, rng)
-        warming.adapt(x, is_late=window + 1 >= LEAST_WINDOWS)
+        if window + 1 == LEAST_WINDOWS and (rival := _quicker_by_scans(warming, x, rng)):
+            warming = rival
+        else:
+            warming.adapt(x, is_late=window + 1 >= LEAST_WINDOWS)
     return warming.result()
+
+
+def _quicker_by_scans(first: "_Warming", x: Array, rng: Rng) -> "_Warming | None":
+    """Return a warm-up of scans, if jumps, walls or integers hold the first one's move back."""
+    if first.time < STALLED_TIME or first.posterior.is_noisy:
+        return None
+    sites = find_sites(first.posterior, first.walkers.x, first.move.frame, rng)
+    scan = replace(first.move, step_size=0.0, duration=0.0, sweeps=1, sites=sites)
+    if len(scan.lone_coordinates) > MOST_LONE:
+        return None
+    rival = _Warming(first.posterior, first.walkers, scan)
+    for _ in range(RIVAL_WINDOWS):
+        rival.reframe(x)
+        x = rival.run_window(rng)
+    return rival if DECISIVE * rival.price < first.price else None
 
 
 class _Warming:
     """The walkers and their tuner, what each window measured, and the evaluations that are left."""
 
-    def __init__(self, posterior: Posterior, walkers: Walkers) -> None:
+    def __init__(
+        self, posterior: Posterior, walkers: Walkers, move: LocalMove | None = None
+    ) -> None:
         self.posterior, self.walkers = posterior, walkers
         self._moves_centre = posterior.angle_centre is None
         upright = Ellipsoid.upright(walkers.x[0], posterior.rough_prior.scale)
         self._tuner = Tuner(posterior, walkers.x, upright)
+        self._tuner.move = move or self._tuner.move
         self._tuner.longest = FIRST_TRAJECTORY
-        self._reframe(walkers.x)
+        self.reframe(walkers.x)
         self._times: list[float] = []
         self._is_settled = False
         is_hamiltonian = self._tuner.is_hamiltonian
@@ -145,14 +170,21 @@ class _Warming:
         self._budget = max(SECONDS / each, least)
 
     @property
+    def move(self) -> LocalMove:
+        return self._tuner.move
+
+    @property
+    def time(self) -> float:
+        return self._times[-1]
+
+    @property
     def _draw_cost(self) -> float:
         """The evaluations for one draw of every walker."""
-        move = self._tuner.move
-        return len(self.walkers.x) * move.sweeps * _evaluations(move)
+        return len(self.walkers.x) * self.move.sweeps * self.move.evaluations
 
     @property
     def price(self) -> float:
-        return WarmUp(self.posterior, self._tuner.move, self.walkers, self._times[-1]).price
+        return WarmUp(self.posterior, self.move, self.walkers, self.time).price
 
     @property
     def is_spent(self) -> bool:
@@ -160,7 +192,7 @@ class _Warming:
 
     @property
     def is_mixed(self) -> bool:
-        return self._is_settled and self._times[-1] < GOOD_TIME
+        return self._is_settled and self.time < GOOD_TIME
 
     def run_window(self, rng: Rng) -> Array:
         """Move and measure the walkers; return their later positions."""
@@ -178,19 +210,21 @@ class _Warming:
         self._is_settled = bool(self._times) and bool(is_level)
         self._times.append(_autocorrelation_time(x, logp))
         move = tuner.move
-        _log.debug("warm-up: time %.1f, %d x %d steps", self._times[-1], move.sweeps, move.steps)
+        _log.debug(
+            "warm-up: time %.1f, %d x %d evaluations", self.time, move.sweeps, move.evaluations
+        )
         return x.reshape(-1, self.posterior.size)
 
     def adapt(self, x: Array, is_late: bool) -> None:
         """Refit the frame, and sweep twice as often if a longer trajectory cannot help."""
         tuner = self._tuner
         allowed, tuner.longest = tuner.longest, min(2 * tuner.longest, LONGEST_TRAJECTORY)
-        self._reframe(x)
+        self.reframe(x)
         is_grown = tuner.move.steps < allowed or allowed == LONGEST_TRAJECTORY
         if is_grown and self._times[-1] > GOOD_TIME and (is_late or not tuner.is_hamiltonian):
             tuner.move = _repeated(tuner.move, 2)
 
-    def _reframe(self, x: Array) -> None:
+    def reframe(self, x: Array) -> None:
         """Fit the frame to the draws, and make a trajectory long enough to cross them."""
         if self._moves_centre:
             centre = np.angle(np.exp(1j * x).mean(axis=0))
@@ -203,7 +237,7 @@ class _Warming:
         self._tuner.refit(x, frame, np.pi * max(width, 1))
 
     def result(self) -> WarmUp:
-        move, time = self._tuner.move, self._times[-1]
+        move, time = self.move, self.time
         final = _repeated(move, time / POOR_TIME)
         # More sweeps help only if they have been seen to; walkers in separate modes never meet.
         is_falling = time < min(2 * WINDOW, FALLING * self._times[-3:][0])
@@ -219,13 +253,8 @@ class _Warming:
         )
 
 
-def _evaluations(move: LocalMove) -> float:
-    """Return those of one sweep: the random step's, then the trajectory's and its end's."""
-    return 2.5 + MEAN_TRAJECTORY * move.steps if move.duration else 1.0
-
-
 def _repeated(move: LocalMove, factor: float) -> LocalMove:
-    most = MOST_EVALUATIONS / _evaluations(move)
+    most = MOST_EVALUATIONS / move.evaluations
     return replace(move, sweeps=int(max(move.sweeps, min(np.ceil(move.sweeps * factor), most))))
 
 
