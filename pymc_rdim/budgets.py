@@ -18,6 +18,7 @@ POOR_MASS = 0.005  # Past this mass, or the time below, local moves join the cha
 POOR_TIME = 3.0
 HOPELESS_TIME = 25.0  # If this many draws count as one, the model is refused.
 
+DEFAULT_DRAWS = 4000
 DRAW_SECONDS = 1e-4  # What recording a draw costs, apart from its trials.
 COSTLY_SECONDS = 1e-4  # Past this for a point, evaluations outweigh the fit's own arithmetic.
 

@@ -65,6 +65,8 @@ class Program:
         Elements of the largest intermediate, for one row. Zero before the first call.
     cost, call_cost : float
         Rough counts of nanoseconds for one row and for one block, from the graph's sizes.
+    wide_cost : float
+        The part of ``cost`` that is in special functions and linear algebra.
     looped : list of str
         The Ops that run in a Python loop.
     """
@@ -77,7 +79,7 @@ class Program:
         context: Sequence[Variable] = (),
         compile_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        self.width, self.cost, self.call_cost = 0, 0.0, 0.0
+        self.width, self.cost, self.wide_cost, self.call_cost = 0, 0.0, 0.0, 0.0
         self.looped: list[str] = []
         self.calls: list[Calls] = []
         self._evaluator = evaluator
@@ -102,6 +104,11 @@ class Program:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = state | {"_process": os.getpid()}
+
+    @property
+    def nodes(self) -> int:
+        """How many it has, with those inside its loops."""
+        return len(self._steps) + sum(inner.nodes for inner in self._inner)
 
     @property
     def _is_compiled(self) -> bool:
@@ -178,7 +185,7 @@ class Program:
         memory: list[Any] = [*values, *self._initial[len(values) :]]
         measuring = not self.width
         if measuring:  # Again, if an earlier attempt raised.
-            self.cost, self.call_cost, self._widest = 0.0, 0.0, 1
+            self.cost, self.wide_cost, self.call_cost, self._widest = 0.0, 0.0, 0.0, 1
         for node, function, fetch, results, freed in self._steps:
             memory[results] = function(*fetch(memory))
             if measuring:
@@ -203,9 +210,12 @@ class Program:
         elif isinstance(op, Scan) and self._inner:
             steps = float(np.max(inputs[0]))
             self.cost += steps * (self._inner[-1].cost + STEP_COST)
+            self.wide_cost += steps * self._inner[-1].wide_cost
             self.call_cost += steps * self._inner[-1].call_cost
         else:
-            self.cost += _cost(op, inputs, size, rows)
+            cost, is_wide = _cost(op, inputs, size, rows)
+            self.cost += cost
+            self.wide_cost += cost if is_wide else 0.0
         if self._by_row or str(op) in self.looped:
             self.cost += LOOP_COST
 
@@ -274,18 +284,19 @@ class Program:
         ]
 
 
-def _cost(op: Any, inputs: Sequence[Any], size: float, rows: int) -> float:
-    """Return rough nanoseconds for one row of a node whose result has this size in a row."""
+def _cost(op: Any, inputs: Sequence[Any], size: float, rows: int) -> tuple[float, bool]:
+    """Return rough nanoseconds for a row of a node with this result, and whether they are wide."""
     name = type(getattr(op, "scalar_op", op)).__name__
-    if isinstance(op, Elemwise):
-        slow = DIVISION_COST if name == "TrueDiv" else SPECIAL_COST
-        return size * (SIMPLE_COST if name in _ARITHMETIC else slow)
+    if isinstance(op, Elemwise) and name == "TrueDiv":
+        return size * DIVISION_COST, False
+    if isinstance(op, Elemwise) and name not in _ARITHMETIC:
+        return size * SPECIAL_COST, True
     if name == "Dot":
-        return size * (1 + inputs[0].shape[-1] / PRODUCT_SPEED)
+        return size * (1 + inputs[0].shape[-1] / PRODUCT_SPEED), True
     read = np.size(inputs[0]) / rows if inputs else 0
     if name in _FACTORISATIONS:
-        return read * (MATRIX_COST + inputs[0].shape[-1] / FACTORISATION_SPEED)
-    return SIMPLE_COST * max(size, read)
+        return read * (MATRIX_COST + inputs[0].shape[-1] / FACTORISATION_SPEED), True
+    return SIMPLE_COST * max(size, read), False
 
 
 def _with_padding_folded(outputs: list[Variable]) -> tuple[list[Apply], dict[Variable, Variable]]:

@@ -72,6 +72,10 @@ class Ellipsoid:
     def _along_axes(self, z: Array, lengths: Array) -> Array:
         return z + ((z @ self.axes) * (lengths - 1)) @ self.axes.T
 
+    def acceleration(self, gradient: Array) -> Array:
+        """Return the covariance times each gradient: `pull` and then `stretch`, in one pass."""
+        return self.scale * self._along_axes(gradient * self.scale, self.lengths**2)
+
     def stretch(self, z: Array) -> Array:
         """Return offsets from the mean for rows of standard coordinates."""
         return self.scale * self._along_axes(z, self.lengths)

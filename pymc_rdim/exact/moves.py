@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pymc_rdim.budgets import DEFAULT_DRAWS
 from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.kernels import hamiltonian, involutive
 from pymc_rdim.exact.proposals import Density
@@ -112,6 +113,11 @@ class Move(ABC):
     cycles: int = 1
     trial_period: int = 1
 
+    @property
+    def gradients(self) -> float:
+        """How many its trajectories take in a typical run."""
+        return 0.0
+
     @abstractmethod
     def sweep(self, posterior: Posterior, walkers: Walkers, rng: Rng) -> tuple[Walkers, Outcome]:
         """Move every walker."""
@@ -181,6 +187,11 @@ class LocalMove(Move):
             return 1 + EVALUATIONS * len(self.sites) + len(self.lone_coordinates)
         return 2.5 + MEAN_TRAJECTORY * self.steps if self.duration else 1.0
 
+    @property
+    def gradients(self) -> float:
+        """How many its trajectories take in a typical run."""
+        return DEFAULT_DRAWS * self.sweeps * MEAN_TRAJECTORY * self.steps
+
     def integer_steps(self, posterior: Posterior) -> int:
         """Return how many steps go with a trajectory: they may cost about as much as it does."""
         return min(STEPS_PER_INTEGER * int(posterior.space.is_integer.sum()), 2 * self.steps)
@@ -238,20 +249,23 @@ class LocalMove(Move):
 
 def _trajectory(posterior: Posterior, move: LocalMove, x: Array, rng: Rng) -> tuple[Array, Array]:
     """Follow Hamiltonian dynamics (Neal, 2011), with the integers held."""
-    frame, is_real = move.frame, ~posterior.space.is_integer
+    frame, held = move.frame, np.flatnonzero(posterior.space.is_integer)
 
-    def force(z: Array) -> Array:
-        _, gradient = posterior.value_and_gradient(x + is_real * frame.stretch(z))
-        return frame.pull(is_real * gradient)
+    def acceleration(y: Array) -> Array:
+        y[:, held] = x[:, held]
+        _, gradient = posterior.value_and_gradient(y)
+        gradient[:, held] = 0.0
+        return frame.acceleration(gradient)
 
     # Some short steps let a walker into, and out of, a place where the usual ones diverge.
     step_size = move.step_size * np.exp(LOG_SHORTEST_LEAPFROG * rng.random((len(x), 1)) ** 3)
     steps, v = int(rng.integers(move.steps // 2, move.steps)) + 1, rng.standard_normal(x.shape)
-    z, end = hamiltonian.leapfrog(force, np.zeros_like(x), v, step_size, steps)
+    y, end = hamiltonian.leapfrog(acceleration, x, frame.stretch(v), step_size, steps)
+    y[:, held] = x[:, held]
     correction = involutive.log_correction(
-        -hamiltonian.kinetic_energy(end), -hamiltonian.kinetic_energy(v), 0
+        -hamiltonian.kinetic_energy(frame.whiten(end)), -hamiltonian.kinetic_energy(v), 0
     )
-    return posterior.wrapped(x + is_real * frame.stretch(z)), correction
+    return posterior.wrapped(y), correction
 
 
 def _difference(posterior: Posterior, move: LocalMove, x: Array, rng: Rng) -> tuple[Array, float]:

@@ -33,7 +33,7 @@ STRIDES = 1e-4, 2.0
 EXPLORING_DURATION, EXPLORING_STEPS = 2.0, 12
 TRAVELLED = 0.5  # Between independent draws, the median squared offset in a frame is 0.9.
 
-MAX_AXES, DRAWS_PER_AXIS = 150, 12
+MAX_AXES, DRAWS_PER_AXIS, LEAST_STRETCH = 150, 12, 1.3
 LEAST_SPREAD = 1e-6  # Of the prior's scale, for a coordinate that has not moved.
 SLOPE_RANGE = 1e-3, 1e12  # Of the gradient's spread, in units of the draws'.
 RIDGE, CONDITION = 1e-8, 1e12
@@ -143,7 +143,10 @@ def fit_frame(posterior: Posterior, x: Array, gradients: Array | None) -> Ellips
         root, inverse = (_power(covariances[1], exponent) for exponent in (0.5, -0.5))
         scatter = inverse @ _power(root @ scatter @ root, 0.5) @ inverse
     variances, turn = np.linalg.eigh(scatter)
-    return Ellipsoid(mean, spread, axes @ turn, np.sqrt(variances.clip(1 / CONDITION, CONDITION)))
+    lengths = np.sqrt(variances.clip(1 / CONDITION, CONDITION))
+    # Each axis costs a pass over the coordinates in every step, and most are only noise.
+    is_kept = (np.abs(np.log(lengths)) > np.log(LEAST_STRETCH)) | (len(axes) == len(lengths))
+    return Ellipsoid(mean, spread, (axes @ turn)[:, is_kept], lengths[is_kept])
 
 
 def _power(matrix: Array, exponent: float) -> Array:

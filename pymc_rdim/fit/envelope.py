@@ -24,7 +24,7 @@ from pymc_rdim.search.start import Status
 from pymc_rdim.storage import decode, encode, stored
 
 FORMAT = "pymc_rdim envelope"
-VERSION = 4
+VERSION = 5
 LANDMARKS = 4
 # A start from the inner loop is forgotten after this many times the excess autocorrelation time.
 BURN_IN_TIMES, LONGEST_BURN_IN = 12, 200
@@ -206,6 +206,7 @@ class Envelope:
 
     def chain(self, posterior: Posterior, rng: Rng, least_batch: int = 1) -> Chain:
         """Return a new chain of a posterior."""
+        posterior = posterior.expecting(self.move.gradients if self.move else 0)
         bound, time = self.bound(posterior), self.report.autocorrelation_time
         return Chain(bound.inner_loop(posterior), bound.move, time, rng, least_batch)
 

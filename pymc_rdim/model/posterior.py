@@ -39,6 +39,7 @@ def as_posterior(target: Target) -> Posterior:
         cost=target.cost,
         call_cost=target.call_cost,
         differentiate=target.value_and_gradient,
+        compile_gradient=target.compiled_gradient,
         # An estimate is unbiased only as a whole.
         structure=None if target.noisy else GraphStructure(target),
         runs_user_code=target.is_opaque,

@@ -19,6 +19,7 @@ from pymc_rdim.calls.evaluator import Evaluator
 from pymc_rdim.deadline import stop_if_late
 from pymc_rdim.errors import BudgetError, LikelihoodError, ModelError
 from pymc_rdim.model.crosscheck import FIRST_CHECK, TOLERANCE, Crosscheck
+from pymc_rdim.model.evaluation.compiled_gradient import CompiledGradient
 from pymc_rdim.model.evaluation.door import Door
 from pymc_rdim.model.evaluation.failures import (
     UNIMPLEMENTED,
@@ -344,3 +345,8 @@ class Target(ModelTerms):
         a row where it cannot be computed.
         """
         return None if self._gradient is None else self._gradient(x)
+
+    def compiled_gradient(self, count: float) -> CompiledGradient | None:
+        """Return a quicker `value_and_gradient`, if this many would repay compiling it."""
+        compiled = None if self._gradient is None else self._gradient.compiled
+        return compiled if compiled is not None and compiled.is_worth(count) else None

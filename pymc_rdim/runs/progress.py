@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.live import Live
 
+from pymc_rdim.budgets import DEFAULT_DRAWS
 from pymc_rdim.model.target import Target
 from pymc_rdim.stages import News, listening
 
@@ -16,7 +17,7 @@ _log = logging.getLogger("pymc.rdim")
 
 QUIET_SECONDS = 2.0  # Work that ends sooner shows nothing.
 LOG_SECONDS = 30.0  # A file cannot show a live line, so it gets a new one this often.
-DEFAULT_DRAWS, LONG_WAIT = 4000, 10.0  # So many draws are worth a forecast if they take this long.
+LONG_WAIT = 10.0  # A default run's draws are worth a forecast if they take this long.
 UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 

@@ -15,6 +15,8 @@ USUAL_CALL_SECONDS = 2e-4  # A batch that costs no more than this is repeated fr
 REPEATS = 4  # Estimates in a mean: enough that luck seldom looks like a tenfold excess.
 NUDGE = 4  # Rounding errors by which a point is moved, to have a new estimate of its own.
 
+Differentiate = Callable[[Array], tuple[Array, Array] | None]
+
 
 @dataclass(frozen=True)
 class Posterior:
@@ -31,6 +33,8 @@ class Posterior:
     differentiate : callable
         log π and its gradient at each row, or None if there is no gradient. No draw's
         distribution depends on either being right.
+    compile_gradient : callable
+        A quicker ``differentiate`` for this many rows in all, if they would repay making it.
     structure : Structure, optional
         What the model's graph shows.
     roughness : float
@@ -52,7 +56,8 @@ class Posterior:
     initial_point: Array
     cost: float
     call_cost: float = 1e-4
-    differentiate: Callable[[Array], tuple[Array, Array] | None] = lambda x: None
+    differentiate: Differentiate = lambda x: None
+    compile_gradient: Callable[[float], Differentiate | None] = lambda count: None
     structure: Structure | None = None
     roughness: float = 0.0
     section: Callable[[Array], Callable[[Array], Array]] | None = None
@@ -121,6 +126,11 @@ class Posterior:
         if not (is_finite := np.isfinite(gradient)).all():
             gradient = np.where(is_finite, gradient, 0)
         return np.fmax(logp, -np.inf), gradient
+
+    def expecting(self, gradients: float) -> "Posterior":
+        """Return π with whichever gradient is quickest for this many."""
+        compiled = self.compile_gradient(gradients) if gradients else None
+        return self if compiled is None else replace(self, differentiate=compiled)
 
     def rounding_error(self, x: Array) -> Array:
         """Return the least change in each coordinate that the model would notice, even at zero."""

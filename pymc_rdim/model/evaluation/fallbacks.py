@@ -75,7 +75,7 @@ class WithFallback:
             self._fall_back(target.fault)
             return
         try:
-            self._program = target.program(batched(), extra)
+            self.program = target.program(batched(), extra)
         except Exception as error:
             self._fall_back(f"The batched {what} could not be built ({error!r}).")
 
@@ -84,14 +84,14 @@ class WithFallback:
         return self._target.program(self._plain(), self._extra, in_pymc=True)
 
     def _fall_back(self, reason: str) -> None:
-        self._program, self._has_fallen_back = self._in_pymc, True
+        self.program, self._has_fallen_back = self._in_pymc, True
         if not self._target.fault:
             report_fault(reason)
 
     def __call__(self, values: Sequence[Array], context: Sequence[Array] = ()) -> list[Array]:
         """Evaluate any number of rows."""
         try:
-            return self._program(values, context)
+            return self.program(values, context)
         except Exception as error:
             if self._has_fallen_back or not self._may_be_ours(error):
                 raise

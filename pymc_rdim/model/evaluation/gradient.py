@@ -1,14 +1,17 @@
 """A target's log density and its gradient, from one program."""
 
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 from pytensor.graph.basic import Variable
 
 from pymc_rdim.backend.gradient import NoGradient, derivatives, with_gradient
+from pymc_rdim.backend.program import Program
 from pymc_rdim.backend.rearranging.sums import added
 from pymc_rdim.errors import LikelihoodError
+from pymc_rdim.model.evaluation.compiled_gradient import CompiledGradient
 from pymc_rdim.model.evaluation.failures import Errors, GraphFailed
 from pymc_rdim.model.evaluation.fallbacks import WithFallback
 from pymc_rdim.numerics import Array
@@ -67,6 +70,14 @@ class Gradient:
         if not tolerated:  # Otherwise NaN is an exception at a row whose density is positive.
             gradient[~np.isfinite(logp)] = 0.0
         return logp, gradient
+
+    @cached_property
+    def compiled(self) -> CompiledGradient | None:
+        """The same by Numba, if the graph is a plain function of reals and the user set no mode."""
+        target, batched = self._target, self._program.program
+        is_plain = not (target.others or target.space.is_integer.any() or target.compile_kwargs)
+        # The user's code is behind a door, and a fault has put PyMC's function in place.
+        return CompiledGradient(target, batched) if is_plain and type(batched) is Program else None
 
     def can_run(self) -> bool:
         """Say whether the program runs at the initial point, or the model itself fails there."""

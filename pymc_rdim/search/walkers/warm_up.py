@@ -196,10 +196,10 @@ class _Warming:
 
     def run_window(self, rng: Rng) -> Array:
         """Move and measure the walkers; return their later positions."""
-        tuner, history = self._tuner, []
+        tuner, history, posterior = self._tuner, [], self.posterior.expecting(self.move.gradients)
         for draw in range(WINDOW):
             tuner.gain = 1 / (1 + draw / UNSETTLED_DRAWS) / tuner.move.sweeps**0.5
-            self.walkers = tuner.run(self.posterior, self.walkers, tuner.move.sweeps, rng)
+            self.walkers = tuner.run(posterior, self.walkers, tuner.move.sweeps, rng)
             if draw < UNSETTLED_DRAWS:
                 tuner.divergences = 0
             self._budget -= self._draw_cost
