@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import pymc as pm
 from pymc_rdim.results import statistics
 from pymc_rdim.results.data import refuse_other_data
 from pymc_rdim.results.evidence import Evidence, evidence_of, ranking
+from pymc_rdim.runs.carried_runs import recall
 from pymc_rdim.runs.fitted import numerics
 from pymc_rdim.runs.hints import flat_draws
 from pymc_rdim.sampling import origins, sample
@@ -31,7 +33,8 @@ def log_marginal_likelihood(idata: Any, *, model: Any = None, **options: Any) ->
     ----------
     idata : DataTree or InferenceData
         Without ``model``, a run in which one `RejectionIndependenceMH` step sampled every variable.
-        It may be thinned or sliced by position, and no likelihood is called.
+        It may be thinned or sliced by position, and none of your own code is called. If local
+        moves made the draws, the estimate may take a few times as long as they did.
     model : pymc.Model or bambi.Model, optional
         With it, ``idata`` may come from any sampler. Its draws only start a fit: the estimate is
         for this model, from new trials.
@@ -95,7 +98,7 @@ def _estimated(idata: Any, model: Any, usage: str, options: dict[str, Any]) -> t
                 "This is not a whole run of RejectionIndependenceMH or pymc_rdim.sample, so its "
                 f"model is needed: {usage}."
             )
-        return idata, evidence_of(idata)
+        return idata, evidence_of(idata, anneal=partial(_annealed, may_call_user=False))
     # Bambi keeps the PyMC model in its back end.
     model = getattr(getattr(model, "backend", None), "model", model)
     if not isinstance(model, pm.Model):
@@ -104,7 +107,7 @@ def _estimated(idata: Any, model: Any, usage: str, options: dict[str, Any]) -> t
     free = [rv.name for rv in model.free_RVs]
     defaults: dict[str, Any] = {"chains": 2, "random_seed": 0, "var_names": free}
     run = sample(model=model, initvals=idata, **defaults | options)
-    evidence = evidence_of(run)
+    evidence = evidence_of(run, anneal=partial(_annealed, may_call_user=True))
     if (share := _outlier_share(idata, run)) > MAX_OUTLIER_SHARE:
         reason = (
             f"{share:.0%} of the given draws lie where the model has a high density that the new "
@@ -113,6 +116,20 @@ def _estimated(idata: Any, model: Any, usage: str, options: dict[str, Any]) -> t
         )
         evidence = replace(evidence, reasons=[*evidence.reasons, reason])
     return run, evidence
+
+
+def _annealed(log_c: float, may_call_user: bool) -> Evidence | None:
+    """Return the unnormalised evidence of a run that local moves carried, if its fit is at hand."""
+    run = recall(log_c)
+    if run is None or (run.fitted.posterior.runs_user_code and not may_call_user):
+        return None
+    if run.bridged is not None:
+        return Evidence(run.bridged.estimate, run.bridged.mcse, [])
+    reason = (
+        "Local moves made the draws, and annealed paths from a normal density did not meet them "
+        "in several times the run's length. Raise effort=, or compare by cross-validation."
+    )
+    return Evidence(np.nan, np.nan, [reason])
 
 
 def _outlier_share(idata: Any, run: Any) -> float:

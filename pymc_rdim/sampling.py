@@ -27,6 +27,7 @@ from pymc_rdim.model.recorded import Recorded
 from pymc_rdim.model.variables import value_variables
 from pymc_rdim.results.diagnostics import diagnose
 from pymc_rdim.results.problems import is_hybrid, rejection_problems
+from pymc_rdim.runs.carried_runs import remember
 from pymc_rdim.runs.columns import Columns
 from pymc_rdim.runs.fitted import Fitted, fit_target, fitting_within, numerics
 from pymc_rdim.runs.hints import hints_from
@@ -175,6 +176,7 @@ def sample(
     trace = filled_trace(model, variables, columns, stats, time.monotonic() - began)
     idata = _converted(trace, model, idata_kwargs)
     idata.sample_stats.attrs["evaluations"] = target.evaluations
+    remember(fitted, options.effort, progressbar)
     origins[id(idata)] = fitted
     weakref.finalize(idata, origins.pop, id(idata))
     with sparing_the_draws("The run could not be checked for problems"):

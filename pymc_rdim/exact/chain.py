@@ -24,6 +24,11 @@ STEP_SECONDS = 1e-4  # What a step of all the walkers costs, apart from the mode
 STICKY_START = np.log(10.0)  # A start whose W exceeds c by this much would hold the chain.
 
 
+def settling_cycles(autocorrelation_time: float) -> int:
+    """Return how long walkers take to forget a start that is only roughly a draw."""
+    return int(2 + SETTLING_TIMES * autocorrelation_time)
+
+
 class Chain:
     """One chain. Until `restart` places it, it starts from rough draws of π.
 
@@ -160,7 +165,7 @@ class Chain:
         """Start walkers from the move's own points or from trials, and run until they forget it."""
         posterior = self._loop.posterior
         counts = (COSTLY_WALKERS,) if posterior.runs_user_code else WALKERS
-        settling = int(2 + SETTLING_TIMES * self._time)
+        settling = settling_cycles(self._time)
 
         def seconds(count: int) -> float:
             batch = posterior.call_cost + STEP_SECONDS + count * posterior.cost

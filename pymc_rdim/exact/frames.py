@@ -76,6 +76,10 @@ class Ellipsoid:
         """Return the covariance times each gradient: `pull` and then `stretch`, in one pass."""
         return self.scale * self._along_axes(gradient * self.scale, self.lengths**2)
 
+    def slope(self, offset: Array) -> Array:
+        """Undo `acceleration`: return minus the gradient of the frame's own normal density."""
+        return self._along_axes(offset / self.scale, self.lengths**-2) / self.scale
+
     def stretch(self, z: Array) -> Array:
         """Return offsets from the mean for rows of standard coordinates."""
         return self.scale * self._along_axes(z, self.lengths)

@@ -15,7 +15,7 @@ import scipy
 
 from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.target.posterior import Posterior
-from pymc_rdim.exact.target.terms import collector, owners
+from pymc_rdim.exact.target.terms import NOBODY, collector, owners
 from pymc_rdim.numerics import Array, Rng
 from pymc_rdim.storage import stored
 
@@ -39,6 +39,12 @@ class Sites:
     @cached_property
     def _collector(self) -> "scipy.sparse.csr_array":
         return collector(self.owner, len(self.members))[:-1]
+
+    def with_own_terms(self, size: int) -> "Sites":
+        """Return them for a density with one more term for each of so many coordinates."""
+        owner = np.full(size, NOBODY)
+        owner[self.members] = np.arange(len(self.members))[:, None]
+        return Sites(self.members, np.r_[self.owner, owner])
 
     def _terms(self, posterior: Posterior, x: Array) -> Array:
         assert posterior.structure is not None

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pymc_rdim.budgets import HOPELESS_TIME, POOR_MASS
+from pymc_rdim.budgets import HOPELESS_TIME
 from pymc_rdim.densities.conditioned import Conditioned, FixedGaussian
 from pymc_rdim.exact.frames import Ellipsoid
 from pymc_rdim.exact.moves import Walkers
@@ -56,12 +56,10 @@ def with_local_moves(
     posterior: Posterior, start: Start, poor: Candidate | None, rng: Rng
 ) -> Candidate:
     """Tune local moves, and choose the trials to cycle with them."""
-    if poor is not None and not poor.allows_moves:
-        return poor
     is_useful = poor is not None and _is_useful(poor)
     posterior = poor.posterior if poor else posterior
     warmed = warm_up(posterior, _first_walkers(posterior, start, poor, rng), rng)
-    if warmed.time > HOPELESS_TIME and poor and poor.forecast.unreached_mass < POOR_MASS:
+    if warmed.time > HOPELESS_TIME and poor and poor.is_better_than_nothing:
         return poor
     if warmed.time > HOPELESS_TIME:
         raise Unmixed(warmed)

@@ -34,8 +34,8 @@ class Candidate:
         To be cycled with the trials.
     normaliser_mcse : float
         The error of h's own log normalising constant, where that is estimated.
-    allows_moves : bool
-        False if local moves would keep a chain in one of several copies of a mode.
+    has_copies : bool
+        Whether its trials share themselves among the labellings of a mode.
     good_trials_per_ess : float
         Under this, its weights count as even.
     mixture, pool, audit : optional
@@ -50,7 +50,7 @@ class Candidate:
     path: Path = POINT
     move: Move | None = None
     normaliser_mcse: float = 0.0
-    allows_moves: bool = True
+    has_copies: bool = False
     good_trials_per_ess: float = GOOD_TRIALS_PER_ESS
     mixture: DefensiveMixture | None = None
     pool: Pool | None = None
@@ -73,6 +73,11 @@ class Candidate:
         # Long stays that are the noise's doing would hold local moves too.
         is_slow = self.forecast.autocorrelation_time > POOR_TIME and not self.posterior.is_noisy
         return not self.is_carried and (is_slow or self.forecast.unreached_mass > POOR_MASS)
+
+    @property
+    def is_better_than_nothing(self) -> bool:
+        """Whether to keep it, though poor, where local moves cannot pass between modes."""
+        return self.has_copies or self.forecast.unreached_mass < POOR_MASS
 
     @property
     def can_weigh(self) -> bool:

@@ -2,7 +2,7 @@
 
 import html
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,7 +60,13 @@ class Evidence:
         return f"<p><b>{headline}</b></p><ul>{''.join(f'<li>{r}</li>' for r in reasons)}</ul>"
 
 
-def evidence_of(idata: Any, posterior: PosteriorGroup | None = None) -> Evidence:
+# From a run's log c to an estimate by other means, or None if there are none.
+Annealer = Callable[[float], Evidence | None]
+
+
+def evidence_of(
+    idata: Any, posterior: PosteriorGroup | None = None, anneal: Annealer = lambda log_c: None
+) -> Evidence:
     """Estimate log p(data) from the trials behind a run of the rejection step on a whole model."""
     posterior = posterior or PosteriorGroup(idata)
     whole = [s for s in statistics.read_rejection(idata) if is_whole(s)]
@@ -78,14 +84,17 @@ def evidence_of(idata: Any, posterior: PosteriorGroup | None = None) -> Evidence
         )
     sums, trials = stats["rdim_log_ratio_sum"].ravel(), stats["rdim_n_trials"].ravel()
     sums, trials = sums[trials > 0], trials[trials > 0]
+    problems = rejection_problems(stats, posterior) | disagreement(stats)
+    reasons = [text for kind, text in problems.items() if kind not in ("sticky", "nan")]
     if is_hybrid(stats):
-        estimate, mcse, doubts = _bridged(stats)
-        doubts += mixing_problems(posterior).values()
+        estimate, mcse, doubts = _from_trials_and_draws(stats)
+        mixing = [*mixing_problems(posterior).values()]
+        if doubts and not (mixing or reasons) and (found := anneal(stats["rdim_log_c"].flat[0])):
+            estimate, mcse, doubts = found.estimate, found.mcse, found.reasons
+        doubts = [*doubts, *mixing]
     else:
         estimate, mcse = mean_ratio(sums, trials)
         doubts = _noise_reasons(sums, trials, estimate, mcse)
-    problems = rejection_problems(stats, posterior) | disagreement(stats)
-    reasons = [text for kind, text in problems.items() if kind not in ("sticky", "nan")]
     reasons += doubts
     log_prior_mass, prior_mcse = (
         stats["rdim_log_prior_mass"].flat[0],
@@ -122,7 +131,7 @@ def _constant_reasons(stats: statistics.Statistics) -> list[str]:
     return reasons
 
 
-def _bridged(stats: statistics.Statistics) -> tuple[float, float, list[str]]:
+def _from_trials_and_draws(stats: statistics.Statistics) -> tuple[float, float, list[str]]:
     """Estimate from trials and draws together, as Chib and Jeliazkov (2005) do.
 
     The evidence is c times the inner loop's acceptance rate, over the draws' mean of min(1, 1/w).
@@ -140,7 +149,10 @@ def _bridged(stats: statistics.Statistics) -> tuple[float, float, list[str]]:
     mcse = np.hypot(error / overlap.mean(), trials.std() / trials.mean() / np.sqrt(trials.size))
     if overlap.mean() > MIN_OVERLAP and mcse < MAX_MCSE:
         return float(estimate), float(mcse), []
-    reason = "No envelope fits this posterior: local moves made the draws, but give no evidence."
+    reason = (
+        "Local moves made the draws, and the trials between them give no evidence. "
+        "log_marginal_likelihood(idata, model=model) anneals paths for it, which takes longer."
+    )
     # With so little overlap the figure can be out by hundreds of nats.
     return np.nan, np.nan, [reason]
 

@@ -23,7 +23,7 @@ def _of_rejection(stats: Statistics) -> str:
     if not is_whole(stats):
         return f"{trials} under {kind}, for some of the variables given the rest"
     if is_carried(stats):
-        moves = "Hamiltonian" if np.any(stats["rdim_leapfrog_steps"]) else "random-walk"
+        moves = "Hamiltonian" if np.any(stats["rdim_leapfrog_steps"]) else "Metropolis"
         return f"{moves} moves, as no envelope fitted well enough to be quicker"
     helped = ", with local moves between them" if is_hybrid(stats) else ""
     return f"independent {trials} under {kind}{helped}"

@@ -18,6 +18,7 @@ from pymc_rdim.model.noise import refuse_step
 from pymc_rdim.numerics import Array
 from pymc_rdim.results import statistics
 from pymc_rdim.results.problems import fit_problems, rejection_problems
+from pymc_rdim.runs.carried_runs import remember
 from pymc_rdim.runs.fitted import Fitted, check_fitted, fit_unchecked, fitting_within, numerics
 from pymc_rdim.runs.hints import hints_from, usable_hints
 from pymc_rdim.runs.options import checked_options, checked_seconds
@@ -187,6 +188,7 @@ class RejectionIndependenceMH(Step):
         with fitting_within(self._max_seconds, self._check_seconds):
             self._adopt(check_fitted(self._unchecked, rng, options, self._shows_progress))
         self._is_checked = True
+        remember(self._fitted, options.effort, self._progressbar)
 
     def _start(self, point: Point) -> None:
         target, self._count = self._target, 0

@@ -93,7 +93,7 @@ class OneLabelling(Reduction):
         self.sketch.pool.add(mixture.density, least_round(self.posterior, mixture))
         candidate = Candidate(self.posterior, lift.density, forecast, draws, search)
         return replace(
-            candidate, mixture=mixture, pool=self.sketch.pool, allows_moves=search.modes == 1
+            candidate, mixture=mixture, pool=self.sketch.pool, has_copies=search.modes > 1
         )
 
     def _whole(self, walkers: Walkers) -> Walkers:

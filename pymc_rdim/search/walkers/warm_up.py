@@ -35,13 +35,15 @@ MOST_EVALUATIONS, MANY_SWEEPS = 1024, 3  # For one draw.
 SLOWEST = 2.5  # The slowest of many coordinates looks about this much slower than it is.
 GOOD_TIME = SLOWEST * POOR_TIME
 # A move that is this slow after the least windows meets a rival that scans the coordinates, for so
-# many windows. The rival must be quicker by a factor, as it has less to gain from a better frame.
+# many windows. It must beat a trajectory by a factor, as that has more to gain from its frame.
 STALLED_TIME, RIVAL_WINDOWS, DECISIVE = 2 * WINDOW, 2, 2.0
 MOST_LONE = 100  # Coordinates that a scan would step one by one.
 HOPE = 2.0  # Later windows may cut the price by one plus this, over the windows so far.
 LONE_DIVERGENCES = 1  # In the last window. More would be enough to flag a run.
+CAUTION = 0.5  # So the step size is then cut to this share.
 RISE_SIGMAS = 4  # Walkers have settled once their mean log π rises by fewer standard errors.
 FALLING = 0.7  # More sweeps are trusted to help if two windows cut the time to this share.
+IDLE_WINDOWS = 3  # If so many do not, the warm-up ends.
 # The budget is these seconds, but at least so many gradients, or so many calls for each coordinate.
 SECONDS, LEAST_GRADIENTS, LEAST_CALLS = 20.0, 600_000, 3000
 SWEEP_SECONDS, SECONDS_PER_COORDINATE = 2e-4, 3e-8  # What a sweep costs apart from the model.
@@ -120,7 +122,11 @@ def warm_up(posterior: Posterior, walkers: Walkers, rng: Rng, limit: float = np.
     warming = _Warming(posterior, walkers)
     for window in range(MOST_WINDOWS):
         x = warming.run_window(rng)
-        if warming.is_spent or (warming.is_mixed and window + 1 >= LEAST_WINDOWS):
+        if (
+            warming.is_spent
+            or warming.is_stuck
+            or (warming.is_mixed and window + 1 >= LEAST_WINDOWS)
+        ):
             break
         if window and warming.price > limit * (1 + HOPE / window):
             break
@@ -144,7 +150,8 @@ def _quicker_by_scans(first: "_Warming", x: Array, rng: Rng) -> "_Warming | None
     for _ in range(RIVAL_WINDOWS):
         rival.reframe(x)
         x = rival.run_window(rng)
-    return rival if DECISIVE * rival.price < first.price else None
+    margin = DECISIVE if first.move.duration else 1.0
+    return rival if margin * rival.price < first.price else None
 
 
 class _Warming:
@@ -189,6 +196,13 @@ class _Warming:
     @property
     def is_spent(self) -> bool:
         return self._budget < 2 * WINDOW * self._draw_cost
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether walkers are still apart, and sweeps have been doubled for nothing."""
+        if len(self._times) < LEAST_WINDOWS + IDLE_WINDOWS or self.move.sweeps < 2**IDLE_WINDOWS:
+            return False
+        return self.time > max(STALLED_TIME, FALLING * self._times[-1 - IDLE_WINDOWS])
 
     @property
     def is_mixed(self) -> bool:
@@ -244,13 +258,9 @@ class _Warming:
         is_measured = self._is_settled and (time < WINDOW - UNSETTLED_DRAWS or is_falling)
         time = time * move.sweeps / final.sweeps if is_measured else np.inf
         final = _lengthened(replace(final, population=self.walkers.x))
-        return WarmUp(
-            self.posterior,
-            final,
-            self.walkers,
-            float(time),
-            self._tuner.divergences > LONE_DIVERGENCES,
-        )
+        if has_diverged := self._tuner.divergences > LONE_DIVERGENCES:
+            final = replace(final, step_size=CAUTION * final.step_size)
+        return WarmUp(self.posterior, final, self.walkers, float(time), has_diverged)
 
 
 def _repeated(move: LocalMove, factor: float) -> LocalMove:
