@@ -8,6 +8,7 @@ most.
 from collections.abc import Callable
 
 import numpy as np
+import scipy
 
 from pymc_rdim.check.territory import Territory
 from pymc_rdim.exact.moves import Walkers, count_step
@@ -122,7 +123,8 @@ def scout_starts(territory: Territory, count: int, tries: int, rng: Rng) -> tupl
     frame, is_real = territory.frame, ~posterior.space.is_integer
     for kind, share in KINDS:
         wanted = int(np.ceil(share * count))
-        draws = rng.choice(territory.draws.x, wanted * tries)
+        odds = _rarity(territory) if kind is _recounted else None
+        draws = rng.choice(territory.draws.x, wanted * tries, p=odds)
         if kind is _reflected:
             # An image may be far narrower than the mode, and then only the mode's core maps into
             # it.
@@ -133,7 +135,7 @@ def scout_starts(territory: Territory, count: int, tries: int, rng: Rng) -> tupl
         drop = territory.level + posterior.size / 2 - tried.logp
         loss = drop / (frame.whiten(tried.x - frame.mean) ** 2).sum(axis=1)
         changed = (x != draws)[outside]
-        rows = _in_turns(loss, changed.argmax(axis=1))
+        rows = _in_turns(loss, _novelties(posterior, tried.x, changed))
         rows = rows[np.isfinite(loss[rows])]
         # Half are taken as they come, as the best may all lie on one mode's heavy tail.
         best = (wanted + 1) // 2
@@ -141,6 +143,21 @@ def scout_starts(territory: Territory, count: int, tries: int, rng: Rng) -> tupl
         starts.append(tried.take(rows))
         changes.append(changed[rows])
     return Walkers.joined(starts), np.concatenate(changes)
+
+
+def _rarity(territory: Territory) -> Array:
+    """Return chances that favour the draws with an integer at the edge of its range."""
+    values = np.rint(territory.draws.x[:, territory.posterior.space.is_integer])
+    as_far = np.minimum(*(scipy.stats.rankdata(side * values, "max", axis=0) for side in (1, -1)))
+    odds = 1 / as_far.min(axis=1, initial=len(values))
+    return odds / odds.sum()
+
+
+def _novelties(posterior: Posterior, x: Array, changed: Array) -> Array:
+    """Number the starts by the first coordinate that they change, and an integer's new value."""
+    column = changed.argmax(axis=1)
+    value = np.rint(x[np.arange(len(x)), column]) * posterior.space.is_integer[column]
+    return np.unique(np.column_stack([column, value]), axis=0, return_inverse=True)[1].ravel()
 
 
 def _in_turns(loss: Array, groups: Array) -> Array:

@@ -36,7 +36,9 @@ WANTED_GAP = 4.0  # Nats between the usual backward and forward weights, at abou
 LEAST_GROWTH, MOST_GROWTH = 2.0, 6.0  # Of the paths in one pass.
 OPTIMISM = 8.0  # Better spacing may close a gap this many times sooner than length alone.
 LEAST_OVERLAP = 6  # The sum of σ. With less, a few paths decide the estimate and its error.
-RUNS = 6  # The paths may cost as much as so many default runs, times the user's effort.
+# The paths may cost as much as so many default runs, times the user's effort: until they meet, and
+# then for a smaller error.
+RUNS_TO_MEET, RUNS_TO_REFINE = 6, 1
 LOST = 1e6  # Nats below the rest, at which a log weight is as good as −inf.
 
 
@@ -55,7 +57,7 @@ def bridge(posterior: Posterior, envelope: Envelope, effort: float, rng: Rng) ->
     assert isinstance(move, LocalMove)
     posterior = replace(posterior, angle_centre=envelope.angle_centre).expecting(move.gradients)
     ladder = _Ladder.for_move(posterior, move)
-    budget = effort * RUNS * DEFAULT_DRAWS * move.sweeps * move.evaluations
+    run, spent = effort * DEFAULT_DRAWS * move.sweeps * move.evaluations, 0.0
     powers = np.linspace(0, 1, FIRST_STAGES + 1) ** FIRST_SPACING
     draws, weights = Walkers.at(posterior, move.starts(rng, PATHS)), np.empty((2, 0))
     while True:
@@ -65,11 +67,12 @@ def bridge(posterior: Posterior, envelope: Envelope, effort: float, rng: Rng) ->
         weights = np.hstack([weights, np.diff(powers) @ np.array([forward, backward])])
         found = bennett(*weights)
         _log.debug("bridge: %d stages, %s", len(powers), found)
-        budget -= (cost := 2 * PATHS * len(powers) * ladder.move.evaluations)
-        growth = _growth(found, weights)
-        if found.mcse < WANTED_ERROR or budget < max(1, growth / OPTIMISM) * cost:
-            return found if found.overlap >= LEAST_OVERLAP else None
-        if (growth := min(growth, MOST_GROWTH, budget / cost)) >= LEAST_GROWTH:
+        spent += (cost := 2 * PATHS * len(powers) * ladder.move.evaluations)
+        have_met, growth = found.overlap >= LEAST_OVERLAP, _growth(found, weights)
+        passes_left = ((RUNS_TO_REFINE if have_met else RUNS_TO_MEET) * run - spent) / cost
+        if found.mcse < WANTED_ERROR or passes_left < max(1, growth / OPTIMISM):
+            return found if have_met else None
+        if (growth := min(growth, MOST_GROWTH, passes_left)) >= LEAST_GROWTH:
             powers, weights = _respaced(powers, backward, growth), weights[:, :0]
 
 

@@ -27,10 +27,13 @@ from pymc_rdim.stages import announce, foresee
 _log = logging.getLogger(__name__)
 
 LOCAL_FITS = 6  # For a run. The user's effort multiplies it.
+REFUND = 0.5  # Of one that adds a mode.
+MODES_PER_ROUND = 2
 WARINESS = 3  # Where there are several modes there are often more, so scouts are more by this.
 # Walkers that try to go from a lead to the draws, and their rounds of sweeps.
 RETURNING, RETURN_ROUNDS, RETURN_SWEEPS = 8, 8, 4
 WEIGHING_TRIALS, STRAY_TRIALS = 200, 2
+RARE_SHARE = 0.01  # Of the draws, that may have an integer as far out as a rare one.
 UNSURE_NATS = 3.0  # By how much a poor local fit may understate its mode's mass.
 NAMED_LEADS = 2  # Unweighed ones, which are enough to flag a run and name its variables.
 
@@ -42,12 +45,15 @@ def checked(
     posterior = replace(posterior, angle_centre=envelope.angle_centre)
     fits = int(np.ceil(LOCAL_FITS * effort)) if may_mend else 0
     weigher, scouts = _Weigher(posterior, envelope.bound(posterior), fits, effort, rng), 0
+    first_modes, clean_rounds = envelope.report.modes, 0
     while True:
         envelope = weigher.envelope
         opinion = _opinion_of(posterior, envelope, hints, effort, rng)
         scouts += opinion.scouts
         unweighed = weigher.weigh(opinion)
-        if unweighed or weigher.envelope is envelope:
+        clean_rounds = clean_rounds + 1 if weigher.envelope is envelope else 0
+        # The more modes the fit is seen to have missed, the less one round without any shows.
+        if unweighed or clean_rounds > (envelope.report.modes - first_modes) // MODES_PER_ROUND:
             break
     doubted = np.zeros(posterior.size, bool)
     for x in (*unweighed, *opinion.wild):
@@ -81,7 +87,7 @@ class _Weigher:
         self, posterior: Posterior, envelope: Envelope, fits: int, effort: float, rng: Rng
     ) -> None:
         self._posterior, self.envelope, self._rng = posterior, envelope, rng
-        self._fits_left, self._effort = fits, effort
+        self._fits_left, self._effort = float(fits), effort
         self._massless: list[Envelope] = []
         self._slid_back = np.empty((0, posterior.size))
 
@@ -92,7 +98,7 @@ class _Weigher:
             if self._is_explained(territory, lead):
                 continue
             _log.debug("check: a lead %.1f nats above the floor", height)
-            if self._fits_left and self.envelope.is_carried:
+            if self._fits_left >= 1 and self.envelope.is_carried:
                 self._fit_without_moves(territory.draws.take(slice(KEPT_DRAWS)))
             if not self._is_weighed(territory, lead) and height > HEAVY_NATS:
                 unweighed.append(lead.x[0])
@@ -111,11 +117,16 @@ class _Weigher:
 
     def _is_explained(self, territory: Territory, lead: Walkers) -> bool:
         """Say whether a lead needs no fit of its own. The cheaper tests come first."""
-        if any(self._reaches(known, lead)[0] for known in (self.envelope, *self._massless)):
+        if self._is_reached(lead):
             return True
+        if _rare_integer(territory, lead) is not None:  # No slope leads back from there.
+            return self._is_on_a_tail(territory, lead)
         if territory.lies_towards(lead.x[0], self._slid_back):
             return True
         return self._is_on_a_tail(territory, lead) or self._slides_back(territory, lead.x[0])
+
+    def _is_reached(self, lead: Walkers) -> bool:
+        return any(self._reaches(known, lead)[0] for known in (self.envelope, *self._massless))
 
     def _log_ratios(self, envelope: Envelope, x: Array, logp: Array) -> Array:
         log_h = envelope.inner_loop(self._posterior).proposal.weigh(self._rng, x)
@@ -171,39 +182,69 @@ class _Weigher:
 
     def _is_weighed(self, territory: Territory, lead: Walkers) -> bool:
         """Fit from a lead, and add that envelope if it has mass that is new."""
-        if not self._fits_left:
+        if not self._fit_from(self._posterior, lead):
+            return False
+        column = _rare_integer(territory, lead)
+        if column is None or self._is_reached(lead):
+            return True
+        # A fit that slides off a lead shows it to be a slope, but one that jumps off shows nothing.
+        return self._fit_from(_outwards(territory, lead.x[0], column), lead)
+
+    def _fit_from(self, posterior: Posterior, lead: Walkers) -> bool:
+        if self._fits_left < 1:
             return False
         self._fits_left -= 1
         announce("weighing a lead")
-        candidate = local_candidate(self._posterior, lead.x[0], self._effort, self._rng)
+        candidate = local_candidate(posterior, lead.x[0], self._effort, self._rng)
         if candidate is None:
             return False
         local = Envelope.of(candidate)
-        new_share = self._new_share(local)
+        new_share = self._new_share(posterior, local)
         log_odds = local.report.log_evidence - self.envelope.report.log_evidence
         log_share = np.log(new_share) + log_odds
         _log.debug("check: its log share is %.1f, %s", log_share, candidate.forecast)
         if not candidate.can_weigh:
             return log_share + UNSURE_NATS < np.log(TOLERATED_MASS)
         # A fit that slid off its lead is of a known mode, and a trial or two of it fall anywhere.
-        holds_lead = bool(self._reaches(local, lead)[0])
-        is_repeat = not holds_lead and new_share < STRAY_TRIALS / WEIGHING_TRIALS
+        is_repeat = not self._reaches(local, lead)[0] and new_share < STRAY_TRIALS / WEIGHING_TRIALS
         if is_repeat or log_share < np.log(TOLERATED_MASS):
             self._massless.append(local)
             self._slid_back = np.vstack([self._slid_back, lead.x])
         else:
             self.envelope = self.envelope.plus(local, log_share).bound(self._posterior)
-        # A fit that slides off a lead shows it to be a slope, but one that jumps off shows nothing.
-        has_new_integer = (territory.is_beyond(lead.x) & self._posterior.space.is_integer).any()
-        return holds_lead or not has_new_integer
+            self._fits_left += REFUND
+        return True
 
-    def _new_share(self, local: Envelope) -> float:
+    def _new_share(self, posterior: Posterior, local: Envelope) -> float:
         """Return the share of a local fit's mass that lies where the envelope does not reach."""
-        x, log_h = local.inner_loop(self._posterior).proposal.draw(self._rng, WEIGHING_TRIALS)
-        logp = self._posterior.log_density(x)
+        x, log_h = local.inner_loop(posterior).proposal.draw(self._rng, WEIGHING_TRIALS)
+        logp = posterior.log_density(x)
         if not (is_possible := np.isfinite(logp - log_h)).any():
             return 1.0
         x, logp, log_h = x[is_possible], logp[is_possible], log_h[is_possible]
         visits = Visits(x, self._log_ratios(self.envelope, x, logp), normalise(logp - log_h))
         factor = CYCLED_UNREACHED if self.envelope.is_hybrid else UNREACHED
         return visits.unreached_mass(self.envelope.log_c, factor)
+
+
+def _rare_integer(territory: Territory, lead: Walkers) -> int | None:
+    """Return the integer in which a lead lies farthest out, if the draws seldom go so far."""
+    draws, x = np.rint(territory.draws.x), np.rint(lead.x[0])
+    share = np.minimum((draws <= x).mean(axis=0), (draws >= x).mean(axis=0))
+    is_rare = territory.posterior.space.is_integer & (share < RARE_SHARE)
+    offsets = np.abs(x - territory.frame.mean) / territory.frame.scale
+    return int(np.argmax(is_rare * offsets)) if is_rare.any() else None
+
+
+def _outwards(territory: Territory, x: Array, column: int) -> Posterior:
+    """Return π where an integer is as far from the draws as in x, or farther, and zero elsewhere."""
+    posterior, value = territory.posterior, np.rint(x[column])
+    side = np.sign(value - territory.frame.mean[column])
+
+    def evaluate(rows: Array) -> Array:
+        is_inside = side * (np.rint(rows[:, column]) - value) >= 0
+        logp = np.full(len(rows), -np.inf)
+        logp[is_inside] = posterior.evaluate(rows[is_inside])
+        return logp
+
+    return replace(posterior, evaluate=evaluate)
