@@ -130,20 +130,19 @@ def _candidates(posterior: Posterior, start: Start, rng: Rng) -> Iterator[Candid
 
 def _through(reduction: Reduction | None, rng: Rng) -> Iterator[Candidate]:
     """Fit the inner posterior, lift it, audit it on the true π, and improve it while it can be."""
-    may_race = reduction is not None and not reduction.start.is_local
+    if reduction is not None and (carried := by_cheaper_moves(reduction, rng)) is not None:
+        yield carried
+        return
     while reduction is not None:
         inner = best_candidate(reduction.inner, reduction.start, rng) if reduction.inner else None
         if reduction.inner and not inner:
             return
         if (lift := reduction.lift(inner, rng)) is None:
             return
-        if may_race and (carried := by_cheaper_moves(lift, rng)) is not None:
-            yield carried
-            return
         found = audit(lift.posterior, lift.proposal, lift.log_evidence + 1, lift.audit_plan, rng)
         if (candidate := reduction.price(lift, found, rng)) is not None:
             yield candidate
-        reduction, may_race = reduction.improve(lift, found, rng), False
+        reduction = reduction.improve(lift, found, rng)
 
 
 def _options(posterior: Posterior, start: Start, rng: Rng) -> list[Option]:

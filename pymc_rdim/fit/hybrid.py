@@ -17,23 +17,22 @@ from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.exact.tuner import wants_gradient
 from pymc_rdim.learning.candidate import Candidate
 from pymc_rdim.learning.forecast import Forecast
-from pymc_rdim.learning.path_length import PILOT_POINTS, PathAim, choose_path
+from pymc_rdim.learning.path_length import MOST_STEPS, PILOT_POINTS, PathAim, choose_path
 from pymc_rdim.numerics import Rng, log_sum_exp
-from pymc_rdim.reductions.reduction import Lift
+from pymc_rdim.reductions.reduction import Reduction
 from pymc_rdim.search.refusals import isolated_point_error
 from pymc_rdim.search.start import SearchReport, Start
 from pymc_rdim.search.walkers.warm_up import WALKERS, WarmUp, dispersed, warm_up
 
-PATH_AIM = PathAim(spread=2.2)  # These trials give only the evidence, which tolerates more.
+PATH_SPREAD = 2.2  # These trials give only the evidence, which tolerates more.
 TRIALS, DOMINATED = 200, 0.8  # c is this quantile of the positive W of so many trials.
 LEAST_POSSIBLE = 5  # With fewer of them positive, the inner loop would take too long.
 SHRINKAGES = 10.0 ** -np.arange(1, 13)
-# Paths are spaced out to take about this share of the moves' time, but a default run keeps 500.
-TRIAL_SHARE, LONGEST_PERIOD = 0.5, 8
-
-# Local moves are tried beside paths of this length, if an effective draw, which takes about so many
-# paths, would take this long. They must be quicker by a factor, as their evidence is rougher.
-LONG_PATH, PATHS_PER_DRAW, DEAR_DRAW_SECONDS, WORTHWHILE = 7, 4.0, 4e-3, 1.5
+# Paths are spaced out to take about this share of the moves' time, but a default run keeps 500. If
+# they would then take more than the second share, the evidence waits until it is asked for.
+TRIAL_SHARE, MOST_TRIAL_SHARE, LONGEST_PERIOD = 0.2, 0.3, 8
+PATHS_PER_TRIAL = 3  # About two for each that is kept, and one to weigh the state.
+WORTHWHILE = 1.5  # Local moves must be quicker than paths by this, as their evidence is rougher.
 
 
 class Unmixed(Exception):
@@ -63,30 +62,34 @@ def with_local_moves(
         return poor
     if warmed.time > HOPELESS_TIME:
         raise Unmixed(warmed)
-    options = [(poor.density, poor.path)] if poor else []
-    options += [] if is_useful else [_normal(warmed, rng)]
-    priced = [candidate for option in options if (candidate := _cycled(*option, warmed, rng))]
-    best = (
-        min(priced, key=lambda c: c.forecast.trials_per_ess) if priced else _close_by(warmed, rng)
-    )
-    return replace(best, search=poor.search) if poor else best
+    if poor is None:
+        return _carried(warmed, [_normal(warmed, rng)], rng)
+    options = [(poor.density, poor.path), *([] if is_useful else [_normal(warmed, rng)])]
+    return replace(_carried(warmed, options, rng), search=poor.search)
 
 
-def by_cheaper_moves(lift: Lift, rng: Rng) -> Candidate | None:
-    """Return a chain that local moves carry, if they give draws sooner than these paths would."""
-    posterior, plan, seconds = lift.posterior, lift.audit_plan, PATHS_PER_DRAW * lift.proposal.cost
-    if lift.path.steps < LONG_PATH or seconds < DEAR_DRAW_SECONDS or posterior.has_integers:
+def by_cheaper_moves(reduction: Reduction, rng: Rng) -> Candidate | None:
+    """Return a chain that local moves carry, if they give draws sooner than a reduction would."""
+    posterior = reduction.posterior
+    if reduction.start.is_local or posterior.has_integers:
         return None
-    if lift.inner is not None and lift.inner.search.modes > 1:
+    if (outlook := reduction.outlook(WALKERS.at(posterior.cost), rng)) is None:
         return None
-    # The largest Gumbel keys are a weighted sample without replacement.
-    rows = np.argsort(-plan.log_mass - rng.gumbel(size=len(plan.log_mass)))[: WALKERS.least]
-    limit = seconds / posterior.gradient_cost / WORTHWHILE
-    warmed = warm_up(posterior, plan.walkers.take(rows), rng, limit)
+    if not np.isfinite(outlook.walkers.logp).all():
+        return None
+    limit = outlook.seconds / posterior.gradient_cost / WORTHWHILE
+    warmed = warm_up(posterior, outlook.walkers, rng, limit)
     if warmed.price > limit or warmed.has_diverged:
         return None
-    carried = _cycled(lift.density, lift.path, warmed, rng)
-    return carried and replace(carried, search=lift.inner.search if lift.inner else SearchReport())
+    return _carried(warmed, [_normal(warmed, rng)], rng)
+
+
+def _carried(warmed: WarmUp, options: list[tuple[Density, Path]], rng: Rng) -> Candidate:
+    """Return the move with the trials that overlap its draws most."""
+    priced = [candidate for option in options if (candidate := _cycled(*option, warmed, rng))]
+    return (
+        min(priced, key=lambda c: c.forecast.trials_per_ess) if priced else _close_by(warmed, rng)
+    )
 
 
 def _first_walkers(posterior: Posterior, start: Start, poor: Candidate | None, rng: Rng) -> Walkers:
@@ -111,9 +114,9 @@ def _normal(warmed: WarmUp, rng: Rng) -> tuple[Density, Path]:
     posterior, normal = warmed.posterior, _gaussian(warmed.move.frame)
     if not warmed.move.duration or posterior.has_integers:
         return normal, POINT
-    return normal, choose_path(
-        posterior, normal, np.empty((PILOT_POINTS, 0)), PATH_AIM, rng
-    ) or POINT
+    longest = MOST_TRIAL_SHARE * LONGEST_PERIOD * warmed.evaluations / PATHS_PER_TRIAL
+    aim = PathAim(PATH_SPREAD, most_steps=int(min(longest, MOST_STEPS)))
+    return normal, choose_path(posterior, normal, np.empty((PILOT_POINTS, 0)), aim, rng) or POINT
 
 
 def _close_by(warmed: WarmUp, rng: Rng) -> Candidate:

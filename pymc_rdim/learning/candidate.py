@@ -17,7 +17,6 @@ KEPT_DRAWS = 64  # Enough to start walkers from.
 GOOD_TIME, GOOD_CYCLED_TIME = 2.0, 2.3  # Autocorrelation times that no other fit would halve.
 GOOD_TRIALS_PER_ESS = 2.2  # A sound envelope with fewer ends the choice,
 GOOD_SECONDS = 1e-3  # and so does a small one that gives an effective draw this soon.
-EVIDENCE_TRIALS = 4.0  # With more, the few trials of a carried chain may not give the evidence.
 WEIGHING_TIME = 2 * POOR_TIME  # Between modes no local move can take over, so more is tolerated.
 TRACE = 3 * TOLERATED_MASS  # Unreached masses under this are mostly noise.
 
@@ -91,7 +90,7 @@ class Candidate:
         """Whether no other kind of fit is likely to repay its cost."""
         forecast = self.forecast
         if self.is_carried:
-            return forecast.trials_per_ess < EVIDENCE_TRIALS
+            return True
         if self.move is not None:
             return not self.is_poor and forecast.autocorrelation_time < GOOD_CYCLED_TIME
         if forecast.unreached_mass >= POOR_MASS / 2 or forecast.autocorrelation_time >= GOOD_TIME:

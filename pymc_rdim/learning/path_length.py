@@ -28,10 +28,11 @@ WANTED_REJECTION, LEAST_REJECTION, STEP_CHANGES = 0.15, 0.01, (0.3, 1.5)
 
 
 class PathAim(NamedTuple):
-    """The largest standard deviation of log W that is of use, and a draw's other costs."""
+    """The largest standard deviation of log W that is of use, a draw's other costs, and a limit."""
 
     spread: float
     draw_seconds: float = DRAW_SECONDS
+    most_steps: int = MOST_STEPS
 
 
 def choose_path(
@@ -49,14 +50,14 @@ def choose_path(
 
     path, (x, log_h) = Path(0, LONGEST_STEP), field.complete(rng, phi)
     spreads, step_size = {path: _spread(posterior.log_density(x) - log_h)}, LONGEST_STEP
-    while spreads[path] > aim.spread / AMPLE and path.steps < MOST_STEPS:
+    while spreads[path] > aim.spread / AMPLE and 2 * path.steps < aim.most_steps:
         path = Path(max(LEAST_STEPS, 2 * path.steps + 1), step_size)
         x, log_h, acceptance = Paths(posterior, field, path).anneal(rng, phi)
         spreads[path] = _spread(posterior.log_density(x) - log_h)
         _log.debug("%s: spread %.3g, %.2f accepted", path, spreads[path], acceptance.mean())
         change = np.sqrt(WANTED_REJECTION / (1 + LEAST_REJECTION - acceptance.mean()))
         step_size = float(min(step_size * np.clip(change, *STEP_CHANGES), LONGEST_STEP))
-        best_hope = spreads[path] * np.sqrt(path.steps / MOST_STEPS)
+        best_hope = spreads[path] * np.sqrt(path.steps / aim.most_steps)
         is_dearer = log_price(path) > min(map(log_price, spreads))
         if (is_dearer and spreads[path] < aim.spread) or best_hope > aim.spread:
             break

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.proposals import POINT, Density, Path, Proposal
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.learning.audit import Audit, AuditPlan
@@ -43,6 +44,13 @@ class Lift:
         return self.density.proposal(self.posterior, self.path)
 
 
+class Outlook(NamedTuple):
+    """Rough draws from π, and about how long an effective draw from long paths would take."""
+
+    walkers: Walkers
+    seconds: float
+
+
 @dataclass(frozen=True, eq=False)
 class Reduction(ABC):
     """A posterior, and the ``inner`` one that is fitted from ``start``, unless nothing is left."""
@@ -50,6 +58,10 @@ class Reduction(ABC):
     posterior: Posterior
     inner: Posterior | None
     start: Start
+
+    def outlook(self, count: int, rng: Rng) -> Outlook | None:
+        """Foresee, before any inner fit, that its trials are so dear that local moves may win."""
+        return None
 
     @abstractmethod
     def lift(self, inner: Candidate | None, rng: Rng) -> Lift | None:

@@ -19,6 +19,7 @@ from pymc_rdim.densities.basis.features import ONE, Atoms, Regression, atom
 from pymc_rdim.densities.basis.regression import least_squares, select
 from pymc_rdim.densities.mixture import Mixture
 from pymc_rdim.densities.pool import Pool
+from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.paths import FieldMove
 from pymc_rdim.exact.proposals import POINT, Path
 from pymc_rdim.exact.target.posterior import Posterior
@@ -33,7 +34,7 @@ from pymc_rdim.reductions.latent.centring import centred, has_one_mode
 from pymc_rdim.reductions.latent.density import LatentGaussian, Regional
 from pymc_rdim.reductions.latent.pattern import Curvature
 from pymc_rdim.reductions.latent.variational import Cloud, Variational, diagonalised, with_span
-from pymc_rdim.reductions.reduction import Lift, Option, Preview, Reduction
+from pymc_rdim.reductions.reduction import Lift, Option, Outlook, Preview, Reduction
 from pymc_rdim.search.first_round import first_round
 from pymc_rdim.search.probes import finite_start
 from pymc_rdim.search.start import Findings, Start
@@ -48,6 +49,9 @@ SPAN_REACH = 3  # Standard deviations of φ over which the matrices in Q(φ) are
 DENSE_FLOATS = 30  # For each coordinate, past which a factor is worth diagonalising.
 PREVIEWED = 16  # Draws.
 PATH_AIM = PathAim(spread=1.3)
+# Local moves are tried beside paths of this length, if an effective draw, which takes about so many
+# paths, would take this long.
+LONG_PATH, PATHS_PER_DRAW, DEAR_DRAW_SECONDS = 7, 4.0, 4e-3
 BEST_STRIDE = 2.4  # Of a random walk, over the root of its size.
 
 # The audit starts from longer paths than the trials'. Its local steps turn θ through about this
@@ -163,6 +167,16 @@ class LatentField(Reduction):
     regional: Regional
     path: Path
     attempt: int = 1
+
+    def outlook(self, count: int, rng: Rng) -> Outlook | None:
+        """Price the paths, if they are long, and run some from around the top in φ."""
+        paths = self.fit.density(self.regional).proposal(self.posterior, self.path)
+        seconds = PATHS_PER_DRAW * paths.cost
+        if self.path.steps < LONG_PATH or seconds < DEAR_DRAW_SECONDS:
+            return None
+        (top,), root = self.regional.anchors, np.linalg.inv(self.regional.whitener)
+        x, _ = paths.complete(rng, top + rng.standard_normal((count, len(top))) @ root)
+        return Outlook(Walkers.at(self.posterior, x), seconds)
 
     def lift(self, inner: Candidate | None, rng: Rng) -> Lift | None:
         """Draw θ given φ, unless Q has other entries there."""

@@ -39,7 +39,7 @@ GOOD_TIME = SLOWEST * POOR_TIME
 STALLED_TIME, RIVAL_WINDOWS, DECISIVE = 2 * WINDOW, 2, 2.0
 MOST_LONE = 100  # Coordinates that a scan would step one by one.
 HOPE = 2.0  # Later windows may cut the price by one plus this, over the windows so far.
-LONE_DIVERGENCES = 1  # In the last window. More would be enough to flag a run.
+LONE_DIVERGENCES = 1  # In the last two windows. More would be enough to flag a run.
 CAUTION = 0.5  # So the step size is then cut to this share.
 RISE_SIGMAS = 4  # Walkers have settled once their mean log π rises by fewer standard errors.
 FALLING = 0.7  # More sweeps are trusted to help if two windows cut the time to this share.
@@ -168,6 +168,7 @@ class _Warming:
         self._tuner.longest = FIRST_TRAJECTORY
         self.reframe(walkers.x)
         self._times: list[float] = []
+        self._divergences: list[int] = []
         self._is_settled = False
         is_hamiltonian = self._tuner.is_hamiltonian
         each = posterior.gradient_cost if is_hamiltonian else posterior.cost
@@ -222,6 +223,7 @@ class _Warming:
         rise = logp[-1] - logp[0]
         is_level = abs(rise.mean()) <= RISE_SIGMAS * rise.std() / np.sqrt(len(rise))
         self._is_settled = bool(self._times) and bool(is_level)
+        self._divergences.append(tuner.divergences)
         self._times.append(_autocorrelation_time(x, logp))
         move = tuner.move
         _log.debug(
@@ -258,7 +260,7 @@ class _Warming:
         is_measured = self._is_settled and (time < WINDOW - UNSETTLED_DRAWS or is_falling)
         time = time * move.sweeps / final.sweeps if is_measured else np.inf
         final = _lengthened(replace(final, population=self.walkers.x))
-        if has_diverged := self._tuner.divergences > LONE_DIVERGENCES:
+        if has_diverged := sum(self._divergences[-2:]) > LONE_DIVERGENCES:
             final = replace(final, step_size=CAUTION * final.step_size)
         return WarmUp(self.posterior, final, self.walkers, float(time), has_diverged)
 
