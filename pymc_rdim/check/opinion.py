@@ -10,6 +10,7 @@ import numpy as np
 
 from pymc_rdim.budgets import Allowance
 from pymc_rdim.check.drift import drift
+from pymc_rdim.check.lines import line_summits
 from pymc_rdim.check.noise import wild_noise
 from pymc_rdim.check.scouts import Scouts
 from pymc_rdim.check.sites import site_starts
@@ -81,12 +82,14 @@ def second_opinion(
     walkers = Walkers.joined(starts)
     scouts = Scouts(territory, walkers, np.vstack(changed), len(hints))
     scouts.run(rng)
-    # A site's second mode was a summit when it was found, even if its scout has hopped away since.
-    leads = Walkers.joined([scouts.walkers, *(summits for summits, _ in at_sites)])
-    heights = np.r_[scouts.heights, leads.logp[len(scouts.heights) :]]
-    rows = np.flatnonzero((heights > territory.floor) & ~territory.holds(leads))
-    rows = np.union1d(rows, np.arange(len(scouts.heights)))
+    # A second mode was a summit when it was found, even if its scout has hopped away since.
+    summits = Walkers.joined([walkers.take(slice(0)), *(found for found, _ in at_sites)])
+    summits = summits.take((summits.logp > territory.floor) & ~territory.holds(summits))
+    summits = Walkers.joined([summits, _apart(territory, line_summits(territory, rng))])
+    leads, heights = Walkers.joined([scouts.walkers, summits]), np.r_[scouts.heights, summits.logp]
     wild = wild_noise(territory, rng) if posterior.is_noisy else hints[:0]
-    return Opinion(
-        territory, len(walkers.x), leads.take(rows), heights[rows], scouts.arrived, drifting, wild
-    )
+    return Opinion(territory, len(walkers.x), leads, heights, scouts.arrived, drifting, wild)
+
+
+def _apart(territory: Territory, summits: Walkers) -> Walkers:
+    return summits.take(np.array([territory.is_across_a_valley(x) for x in summits.x], bool))

@@ -19,6 +19,8 @@ LIGHT_MODE_NATS, HEIGHT_SIGMAS = 7.0, 2.0
 HEAVY_NATS = 4.0  # A place this far above the floor may hold more than a trace of the mass.
 # Walkers in a tail spread this many times as far as the draws, and lie within so many such spreads.
 TAIL_WIDTH, TAIL_DISTANCE = 3.0, 6.0
+# A valley is sought along so many coordinates, at so many points each, and is at least this deep.
+VALLEY_LINES, VALLEY_POINTS, VALLEY_NATS = 4, 6, 4.0
 SAME_WAY = 0.5  # Of one point's offset from the draws, for another to count as out the same way.
 
 
@@ -54,7 +56,7 @@ class Territory:
         self._z = self._whitened(draws.x)
         usual, far = np.quantile(self.distance(others.x), QUANTILES)
         self._reach = usual + GAPS * (far - usual) + NEIGHBOUR_SLACK
-        self._z = self._whitened(x)
+        self._z, self._seen = self._whitened(x), x
 
     def _whitened(self, x: Array) -> Array:
         return self.frame.whiten(x - self.frame.mean)
@@ -76,6 +78,18 @@ class Territory:
     def holds(self, walkers: Walkers) -> Array:
         """Say which walkers are among the draws, and not on a spike that those never stand on."""
         return self.covers(walkers.x) & (walkers.logp < self._ceiling)
+
+    def is_across_a_valley(self, x: Array) -> bool:
+        """Say whether π dips on the way to the draws, in a coordinate where a point stands apart."""
+        offsets = self._seen - x
+        nearest = offsets[np.abs(offsets).argmin(axis=0), np.arange(len(x))]
+        for column in np.argsort(-np.abs(nearest) / self.frame.scale)[:VALLEY_LINES]:
+            line = np.tile(x, (VALLEY_POINTS, 1))
+            line[:, column] += np.linspace(0, nearest[column], VALLEY_POINTS)
+            logp = self.posterior.log_density(self.posterior.space.rounded(line))
+            if logp.min() < min(logp[0], logp[-1]) - VALLEY_NATS:
+                return True
+        return False
 
     def adjoins(self, walkers: Walkers) -> bool:
         """Say whether a cloud as high as the draws is spread out towards them, as in a tail."""

@@ -57,13 +57,16 @@ def fit(posterior: Posterior, start: Start, rng: Rng) -> Envelope:
 def one_mode_of(posterior: Posterior, walkers: Walkers, effort: float, rng: Rng) -> Envelope | None:
     """Return a sound envelope for the highest walker's mode, with the others left as leads."""
     local = local_candidate(posterior, walkers.x[walkers.logp.argmax()], effort, rng)
-    return Envelope.of(local).with_landmarks(walkers) if local and local.can_weigh else None
+    return Envelope.of(local).with_landmarks(walkers) if local and local.can_weigh() else None
 
 
-def local_candidate(posterior: Posterior, x: Array, effort: float, rng: Rng) -> Candidate | None:
+def local_candidate(
+    posterior: Posterior, x: Array, effort: float, rng: Rng, log_known: float = -np.inf
+) -> Candidate | None:
     """Return the best candidate for the mode that a point lies in, if there is any."""
     with _may_fail(posterior):
-        return best_candidate(posterior, Start(x[None], effort=effort, is_local=True), rng)
+        start = Start(x[None], effort=effort, is_local=True, log_known=log_known)
+        return best_candidate(posterior, start, rng)
     return None
 
 
@@ -100,7 +103,7 @@ def best_candidate(posterior: Posterior, start: Start, rng: Rng) -> Candidate | 
 def _is_enough(best: Candidate, start: Start) -> bool:
     """Say whether to look no further. A local fit has only to weigh its mode."""
     if start.is_local:
-        return best.can_weigh
+        return best.can_weigh(start.log_known)
     return best.is_good or (is_hurried() and not best.is_poor)
 
 
@@ -114,7 +117,7 @@ def _candidates(posterior: Posterior, start: Start, rng: Rng) -> Iterator[Candid
             with _may_fail(posterior):
                 for candidate in _through(option.prepare(), rng):
                     candidate = candidate if findings is None else _beside(candidate, findings)
-                    is_covered |= not candidate.is_poor
+                    is_covered |= start.is_local or not candidate.is_poor
                     yield candidate
     if posterior.size > (SMALL_SIZE if is_covered else JOINT_SIZE):
         return

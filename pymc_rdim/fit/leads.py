@@ -119,6 +119,10 @@ class _Weigher:
         """Say whether a lead needs no fit of its own. The cheaper tests come first."""
         if self._is_reached(lead):
             return True
+        # Local moves may jump a valley. That makes a chain that they carry right, but not trials.
+        is_judged = not (self.envelope.is_carried or self._posterior.is_noisy)
+        if is_judged and territory.is_across_a_valley(lead.x[0]):
+            return False
         if _rare_integer(territory, lead) is not None:  # No slope leads back from there.
             return self._is_on_a_tail(territory, lead)
         if territory.lies_towards(lead.x[0], self._slid_back):
@@ -195,15 +199,16 @@ class _Weigher:
             return False
         self._fits_left -= 1
         announce("weighing a lead")
-        candidate = local_candidate(posterior, lead.x[0], self._effort, self._rng)
+        log_known = self.envelope.report.log_evidence
+        candidate = local_candidate(posterior, lead.x[0], self._effort, self._rng, log_known)
         if candidate is None:
             return False
         local = Envelope.of(candidate)
         new_share = self._new_share(posterior, local)
-        log_odds = local.report.log_evidence - self.envelope.report.log_evidence
+        log_odds = local.report.log_evidence - log_known
         log_share = np.log(new_share) + log_odds
         _log.debug("check: its log share is %.1f, %s", log_share, candidate.forecast)
-        if not candidate.can_weigh:
+        if not candidate.can_weigh(log_known):
             return log_share + UNSURE_NATS < np.log(TOLERATED_MASS)
         # A fit that slid off its lead is of a known mode, and a trial or two of it fall anywhere.
         is_repeat = not self._reaches(local, lead)[0] and new_share < STRAY_TRIALS / WEIGHING_TRIALS

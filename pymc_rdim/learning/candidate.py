@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import scipy
+
 from pymc_rdim.budgets import POOR_MASS, POOR_TIME, SMALL_SIZE, TOLERATED_MASS
 from pymc_rdim.densities.defensive import DefensiveMixture
 from pymc_rdim.densities.pool import Pool
@@ -18,6 +20,7 @@ GOOD_TIME, GOOD_CYCLED_TIME = 2.0, 2.3  # Autocorrelation times that no other fi
 GOOD_TRIALS_PER_ESS = 2.2  # A sound envelope with fewer ends the choice,
 GOOD_SECONDS = 1e-3  # and so does a small one that gives an effective draw this soon.
 WEIGHING_TIME = 2 * POOR_TIME  # Between modes no local move can take over, so more is tolerated.
+LIGHTEST_SHARE = 0.005  # A fit may understate its mode, so none counts as lighter than this.
 TRACE = 3 * TOLERATED_MASS  # Unreached masses under this are mostly noise.
 
 
@@ -78,12 +81,14 @@ class Candidate:
         """Whether to keep it, though poor, where local moves cannot pass between modes."""
         return self.has_copies or self.forecast.unreached_mass < POOR_MASS
 
-    @property
-    def can_weigh(self) -> bool:
-        """Whether its trials reach its mass, so that it can stand for one mode among several."""
+    def can_weigh(self, log_known: float = -math.inf) -> bool:
+        """Say whether it can stand for one mode, beside others that have this log mass."""
         forecast = self.forecast
+        share = scipy.special.expit(forecast.log_evidence - log_known)
+        # A light mode's own error counts for little in the whole.
+        most = max(POOR_MASS, TRACE / max(share, LIGHTEST_SHARE))
         is_quick = forecast.autocorrelation_time < WEIGHING_TIME
-        return not self.is_poor or (is_quick and forecast.unreached_mass <= POOR_MASS)
+        return not self.is_poor or bool(is_quick and forecast.unreached_mass <= most)
 
     @property
     def is_good(self) -> bool:

@@ -76,6 +76,8 @@ class Start:
         The user's multiplier of the probes, the scans and their total.
     is_local : bool
         Whether to keep to the mode that the first point lies in.
+    log_known : float
+        For such a fit, the log mass of the modes that are known already.
     findings : Findings, optional
         If the mass has been found already, there is no search.
     may_temper : callable
@@ -87,6 +89,7 @@ class Start:
     head_start: Density | None = None
     effort: float = 1.0
     is_local: bool = False
+    log_known: float = -np.inf
     findings: Findings | None = None
     may_temper: Callable[[], bool] = lambda: True
 

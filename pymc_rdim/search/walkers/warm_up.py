@@ -225,9 +225,9 @@ class _Warming:
         self._is_settled = bool(self._times) and bool(is_level)
         self._divergences.append(tuner.divergences)
         self._times.append(_autocorrelation_time(x, logp))
-        move = tuner.move
+        evaluations, diverged = self.move.sweeps * self.move.evaluations, tuner.divergences
         _log.debug(
-            "warm-up: time %.1f, %d x %d evaluations", self.time, move.sweeps, move.evaluations
+            "warm-up: time %.1f, %d evaluations, %d diverged", self.time, evaluations, diverged
         )
         return x.reshape(-1, self.posterior.size)
 
@@ -267,7 +267,7 @@ class _Warming:
 
 def _repeated(move: LocalMove, factor: float) -> LocalMove:
     most = MOST_EVALUATIONS / move.evaluations
-    return replace(move, sweeps=int(max(move.sweeps, min(np.ceil(move.sweeps * factor), most))))
+    return replace(move, sweeps=int(max(move.sweeps, min(np.rint(move.sweeps * factor), most))))
 
 
 def _lengthened(move: LocalMove) -> LocalMove:
