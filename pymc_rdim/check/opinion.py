@@ -92,4 +92,4 @@ def second_opinion(
 
 
 def _apart(territory: Territory, summits: Walkers) -> Walkers:
-    return summits.take(np.array([territory.is_across_a_valley(x) for x in summits.x], bool))
+    return summits.take(np.array([territory.valley(x) is not None for x in summits.x], bool))

@@ -1,5 +1,8 @@
 """Where a chain's draws go, told from a few hundred of them."""
 
+from dataclasses import replace
+from typing import NamedTuple
+
 import numpy as np
 
 from pymc_rdim.exact.moves import Walkers
@@ -21,7 +24,27 @@ HEAVY_NATS = 4.0  # A place this far above the floor may hold more than a trace 
 TAIL_WIDTH, TAIL_DISTANCE = 3.0, 6.0
 # A valley is sought along so many coordinates, at so many points each, and is at least this deep.
 VALLEY_LINES, VALLEY_POINTS, VALLEY_NATS = 4, 6, 4.0
+RARE_SHARE = 0.01  # Of the draws, that may have an integer as far out as a rare one.
 SAME_WAY = 0.5  # Of one point's offset from the draws, for another to count as out the same way.
+
+
+class Barrier(NamedTuple):
+    """A place along one coordinate that parts a lead from the draws, and the lead's side of it."""
+
+    column: int
+    place: float
+    side: float
+
+    def beyond(self, posterior: Posterior) -> Posterior:
+        """Return π on that side, and zero on the other."""
+
+        def evaluate(x: Array) -> Array:
+            is_beyond = self.side * (x[:, self.column] - self.place) > 0
+            logp = np.full(len(x), -np.inf)
+            logp[is_beyond] = posterior.evaluate(x[is_beyond])
+            return logp
+
+        return replace(posterior, evaluate=evaluate)
 
 
 class Territory:
@@ -79,8 +102,8 @@ class Territory:
         """Say which walkers are among the draws, and not on a spike that those never stand on."""
         return self.covers(walkers.x) & (walkers.logp < self._ceiling)
 
-    def is_across_a_valley(self, x: Array) -> bool:
-        """Say whether π dips on the way to the draws, in a coordinate where a point stands apart."""
+    def valley(self, x: Array) -> Barrier | None:
+        """Find where π dips on the way to the draws, along a coordinate in which x stands apart."""
         offsets = self._seen - x
         nearest = offsets[np.abs(offsets).argmin(axis=0), np.arange(len(x))]
         for column in np.argsort(-np.abs(nearest) / self.frame.scale)[:VALLEY_LINES]:
@@ -88,8 +111,18 @@ class Territory:
             line[:, column] += np.linspace(0, nearest[column], VALLEY_POINTS)
             logp = self.posterior.log_density(self.posterior.space.rounded(line))
             if logp.min() < min(logp[0], logp[-1]) - VALLEY_NATS:
-                return True
-        return False
+                return Barrier(column, line[logp.argmin(), column], -np.sign(nearest[column]))
+        return None
+
+    def rare_integer(self, x: Array) -> Barrier | None:
+        """Find the integer in which x lies farthest out, if the draws seldom go so far."""
+        seen, x = np.rint(self._seen), np.rint(x)
+        share = np.minimum((seen <= x).mean(axis=0), (seen >= x).mean(axis=0))
+        is_rare = self.posterior.space.is_integer & (share < RARE_SHARE)
+        offsets = is_rare * (x - self.frame.mean) / self.frame.scale
+        column = int(np.abs(offsets).argmax())
+        side = np.sign(offsets[column])
+        return Barrier(column, x[column] - side / 2, side) if is_rare.any() else None
 
     def adjoins(self, walkers: Walkers) -> bool:
         """Say whether a cloud as high as the draws is spread out towards them, as in a tail."""

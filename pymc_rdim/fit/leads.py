@@ -33,7 +33,6 @@ WARINESS = 3  # Where there are several modes there are often more, so scouts ar
 # Walkers that try to go from a lead to the draws, and their rounds of sweeps.
 RETURNING, RETURN_ROUNDS, RETURN_SWEEPS = 8, 8, 4
 WEIGHING_TRIALS, STRAY_TRIALS = 200, 2
-RARE_SHARE = 0.01  # Of the draws, that may have an integer as far out as a rare one.
 UNSURE_NATS = 3.0  # By how much a poor local fit may understate its mode's mass.
 NAMED_LEADS = 2  # Unweighed ones, which are enough to flag a run and name its variables.
 
@@ -121,9 +120,9 @@ class _Weigher:
             return True
         # Local moves may jump a valley. That makes a chain that they carry right, but not trials.
         is_judged = not (self.envelope.is_carried or self._posterior.is_noisy)
-        if is_judged and territory.is_across_a_valley(lead.x[0]):
+        if is_judged and territory.valley(lead.x[0]) is not None:
             return False
-        if _rare_integer(territory, lead) is not None:  # No slope leads back from there.
+        if territory.rare_integer(lead.x[0]) is not None:  # No slope leads back from there.
             return self._is_on_a_tail(territory, lead)
         if territory.lies_towards(lead.x[0], self._slid_back):
             return True
@@ -186,13 +185,13 @@ class _Weigher:
 
     def _is_weighed(self, territory: Territory, lead: Walkers) -> bool:
         """Fit from a lead, and add that envelope if it has mass that is new."""
-        if not self._fit_from(self._posterior, lead):
-            return False
-        column = _rare_integer(territory, lead)
-        if column is None or self._is_reached(lead):
+        is_weighed, x = self._fit_from(self._posterior, lead), lead.x[0]
+        if is_weighed and self._is_reached(lead):
             return True
-        # A fit that slides off a lead shows it to be a slope, but one that jumps off shows nothing.
-        return self._fit_from(_outwards(territory, lead.x[0], column), lead)
+        # A fit that slides off a lead shows it to be a slope. One that jumps a barrier, to a heavier
+        # mode, shows nothing.
+        barrier = territory.rare_integer(x) or territory.valley(x)
+        return self._fit_from(barrier.beyond(self._posterior), lead) if barrier else is_weighed
 
     def _fit_from(self, posterior: Posterior, lead: Walkers) -> bool:
         if self._fits_left < 1:
@@ -230,26 +229,3 @@ class _Weigher:
         visits = Visits(x, self._log_ratios(self.envelope, x, logp), normalise(logp - log_h))
         factor = CYCLED_UNREACHED if self.envelope.is_hybrid else UNREACHED
         return visits.unreached_mass(self.envelope.log_c, factor)
-
-
-def _rare_integer(territory: Territory, lead: Walkers) -> int | None:
-    """Return the integer in which a lead lies farthest out, if the draws seldom go so far."""
-    draws, x = np.rint(territory.draws.x), np.rint(lead.x[0])
-    share = np.minimum((draws <= x).mean(axis=0), (draws >= x).mean(axis=0))
-    is_rare = territory.posterior.space.is_integer & (share < RARE_SHARE)
-    offsets = np.abs(x - territory.frame.mean) / territory.frame.scale
-    return int(np.argmax(is_rare * offsets)) if is_rare.any() else None
-
-
-def _outwards(territory: Territory, x: Array, column: int) -> Posterior:
-    """Return π where an integer is as far from the draws as in x, or farther, and zero elsewhere."""
-    posterior, value = territory.posterior, np.rint(x[column])
-    side = np.sign(value - territory.frame.mean[column])
-
-    def evaluate(rows: Array) -> Array:
-        is_inside = side * (np.rint(rows[:, column]) - value) >= 0
-        logp = np.full(len(rows), -np.inf)
-        logp[is_inside] = posterior.evaluate(rows[is_inside])
-        return logp
-
-    return replace(posterior, evaluate=evaluate)

@@ -70,7 +70,7 @@ def _confirmed(learner: Learner, rng: Rng) -> Candidate:
     found, masses = _learn_and_audit(learner, rng)
     posterior, mixture, pool = learner.posterior, learner.mixture, learner.pool
     search = replace(learner.findings.report, elusive_mass=0.0)
-    if len(masses) >= STUBBORN_AUDITS:
+    if _is_stubborn(learner, masses):
         # The last audit may have been lucky, and later ones would have gone on finding mass.
         usual = float(np.median(masses[-RECENT_AUDITS:]))
         learner.forecast = learner.forecast.missing(usual)
@@ -92,7 +92,8 @@ def _learn_and_audit(learner: Learner, rng: Rng) -> tuple[Audit | None, list[flo
         if learner.is_hopeless:
             break
         # Where one gap was found there are often more, and one audit can miss a gap.
-        for _ in range(2 if learner.mixture.patches and not is_costly else 1):
+        is_wary = _is_stubborn(learner, masses) or (learner.mixture.patches and not is_costly)
+        for _ in range(2 if is_wary else 1):
             found, is_confirmed = _confirm(learner, rng)
             masses.append(learner.forecast.unreached_mass)
             if not is_confirmed:
@@ -101,6 +102,11 @@ def _learn_and_audit(learner: Learner, rng: Rng) -> tuple[Audit | None, list[flo
         if is_confirmed and (is_light or is_costly):
             break
     return found, masses
+
+
+def _is_stubborn(learner: Learner, masses: list[float]) -> bool:
+    """Say whether audit after audit has found mass, in this fit or in one that it resumes."""
+    return len(masses) >= (1 if isinstance(learner, PersistentLearner) else STUBBORN_AUDITS)
 
 
 def learner_for(findings: Findings, rng: Rng) -> Learner:
