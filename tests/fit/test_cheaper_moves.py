@@ -7,7 +7,6 @@ from scipy import stats
 
 from pymc_rdim import diagnose, log_marginal_likelihood
 from pymc_rdim.exact.proposals import Path
-from pymc_rdim.fit import hybrid
 from pymc_rdim.reductions.latent import reduction
 from tests.support import SIGMAS, assert_mean, drive, values
 
@@ -20,7 +19,8 @@ def test_long_paths_give_way_only_if_they_are_dear(is_dear, monkeypatch):
         x = pm.Normal("x", pm.Normal("mean"), shape=size)
         pm.Potential("tilt", pm.logp(pm.SkewNormal.dist(alpha=1), turn @ x) + (turn @ x) ** 2 / 2)
     monkeypatch.setattr(reduction, "choose_path", lambda *_: Path(31, 0.8))
-    monkeypatch.setattr(hybrid, "DEAR_DRAW_SECONDS", 0 if is_dear else np.inf)
+    monkeypatch.setattr("pymc_rdim.fit.hybrid.choose_path", lambda *_: Path(3, 0.8))
+    monkeypatch.setattr(reduction, "DEAR_DRAW_SECONDS", 0 if is_dear else np.inf)
     idata = drive(model, 1000 if is_dear else 100)
     assert ("Hamiltonian moves" in diagnose(idata).method) == is_dear
     assert diagnose(idata).ok

@@ -77,9 +77,9 @@ def latent_fields(posterior: Posterior, start: Start, rng: Rng) -> list[Option]:
             partial(_prepare, posterior, start, split, rng),
             partial(_preview, posterior, start, split, rng),
         )
-        for split in (
-            posterior.structure.splits() if marginal.is_worth_integrating(posterior) else ()
-        )
+        for split in posterior.structure.splits()
+        # A Gaussian θ reaches none of the user's code, so its integral makes no more calls.
+        if split.is_gaussian or marginal.is_worth_integrating(posterior)
     ]
 
 
