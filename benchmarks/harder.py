@@ -44,13 +44,17 @@ def ours(folder, name, sampler, seed):
         idata, ess, seconds = harness.timed(lambda: model, harness.SAMPLERS[sampler], seed)
     except pymc_rdim.ModelError:
         return "refused"
+    began = time.perf_counter()
+    evidence = pymc_rdim.log_marginal_likelihood(idata)
+    annealing = time.perf_counter() - began
     return {
         "size": sum(value.size for value in model.initial_point().values()),
         "ess": ess,
         "seconds": seconds,
         "error": worst_error(json.loads((Path(folder) / "harder.json").read_text())[name], idata),
         "ok": pymc_rdim.diagnose(idata).ok,
-        "evidence": pymc_rdim.log_marginal_likelihood(idata),
+        "evidence": harness.describe(evidence)
+        + (f" in {annealing:.0f} s more" if annealing > 1 else ""),
         "draw": {rv.name: idata.posterior[rv.name].to_numpy()[0, -1] for rv in model.free_RVs},
     }
 
@@ -83,10 +87,6 @@ def peer_speeds(args, name, draw):
     return first, harness.capped(cap, peer, args.posteriors, name, draw, "low_rank")
 
 
-def describe(evidence):
-    return f"{evidence.estimate:,.2f} ± {evidence.mcse:.3f}" if evidence.reliable else "withheld"
-
-
 def posteriordb(args):
     harness.header(
         *("Posterior", "Size", "Worst error", "Flagged", "ESS", "Seconds", "Log evidence"),
@@ -104,7 +104,7 @@ def posteriordb(args):
         ratios += [speed / max(filter(None, speeds))] if any(speeds) else []
         harness.row(
             *(label, f"{run['size']:,}", f"{run['error']:.1f}", "no" if run["ok"] else "yes"),
-            *(f"{run['ess']:,.0f}", f"{run['seconds']:.1f}", describe(run["evidence"])),
+            *(f"{run['ess']:,.0f}", f"{run['seconds']:.1f}", run["evidence"]),
             *(f"{s:,.0f}" if s else "cut off" * bool(args.peer_cap) for s in (speed, *speeds)),
             f"{ratios[-1]:.1f}" if any(speeds) else "",
         )
@@ -133,7 +133,7 @@ def volatility(size, sampler):
         partial(latent_cases.volatility, size), harness.SAMPLERS[sampler]
     )
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    evidence = describe(pymc_rdim.log_marginal_likelihood(idata))
+    evidence = harness.describe(pymc_rdim.log_marginal_likelihood(idata))
     return f"{size:,}", f"{ess:,.0f}", f"{seconds:.1f}", f"{megabytes:,.0f}", evidence
 
 

@@ -106,6 +106,10 @@ def speed(build, run, repeats=1, **options):
     return *runs[-1][:2], float(np.median([ess / seconds for _, ess, seconds in runs]))
 
 
+def describe(evidence):
+    return f"{evidence.estimate:,.2f} ± {evidence.mcse:.3f}" if evidence.reliable else "withheld"
+
+
 def row(*cells):
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 

@@ -164,3 +164,18 @@ def test_the_sampler_is_right_on_a_generated_case(seed):
     record = running.run(cases.generate(seed), seed)
     # "slow" depends on the machine; a run that was cut off has no ESS.
     assert record["verdict"] in ("right", "slow") and record["ess"], record
+
+
+@pytest.mark.slow
+def test_a_funnel_beside_a_black_box_is_followed_into_its_neck():
+    record = running.run(cases.generate(2051), 1)
+    assert record["verdict"] in ("right", "slow") and record["ess"], record
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_scanned", [True, False])
+def test_a_light_mode_of_one_among_many_coordinates_is_not_passed_over(is_scanned, monkeypatch):
+    if not is_scanned:
+        monkeypatch.setattr("pymc_rdim.check.lines.LINES", 0)
+    verdicts = [running.run(cases.generate(2014), seed)["verdict"] for seed in range(3)]
+    assert ("silently wrong" in verdicts) != is_scanned

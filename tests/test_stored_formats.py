@@ -25,6 +25,7 @@ from pymc_rdim.runs import fitted
 from pymc_rdim.runs.options import FitOptions
 from pymc_rdim.storage import TAGS, encode
 from tests.calls.test_checkpoint import SPOT_CHECKS, act_as_a_later_release
+from tests.fit.test_bridge import switch_times
 from tests.reductions.test_populations import population
 from tests.support import Recorder, assert_mean, drive, simulator_model, values
 
@@ -230,6 +231,15 @@ def test_envelope_version_4_opens_whole_and_samples(monkeypatch):
     idata = drive(case.build(), 500, envelope=envelope)
     assert values(idata, "rdim_log_c")[0, 0] == envelope.log_c
     assert missed.verdict(case, idata) == "right"
+
+
+def test_envelope_version_5_opens_whole_and_samples(monkeypatch):
+    envelope, (model, mean, _) = Envelope.load(STORED / "envelope_v5_scan.npz"), switch_times()
+    assert [len(sites.members) for sites in envelope.move.sites] == [24]
+    monkeypatch.setattr("pymc_rdim.runs.fitted.is_fitted_to", lambda *args: True)
+    idata = drive(model, chains=1, envelope=envelope)
+    assert values(idata, "rdim_log_c")[0, 0] == envelope.log_c
+    assert_mean(values(idata, "late"), mean)
 
 
 def test_a_partial_hint_is_no_part_of_a_fits_name_in_an_older_checkpoint():

@@ -20,7 +20,7 @@ FINER_POINTS = 8  # Between the neighbours of each summit.
 def line_summits(territory: Territory, rng: Rng) -> Walkers:
     """Return the high summits, other than its own, on lines through the highest draw."""
     posterior, space = territory.posterior, territory.posterior.space
-    x, logp = territory.draws.take(territory.draws.logp.argmax())
+    x, logp = territory.draws.x[territory.draws.logp.argmax()], territory.draws.logp.max()
     is_lone = space.spread([where.size <= LONGEST_VARIABLE for where in space.coordinates])
     is_lone &= ~space.is_integer & (posterior.size > SMALL_SIZE) & (not posterior.is_noisy)
     found = [territory.draws.take(slice(0))]

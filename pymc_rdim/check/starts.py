@@ -154,7 +154,7 @@ def _rarity(territory: Territory) -> Array:
 
 
 def _novelties(posterior: Posterior, x: Array, changed: Array) -> Array:
-    """Number the starts by the first coordinate that they change, and an integer's new value."""
+    """Group the starts by the first coordinate that they change, and an integer's new value."""
     column = changed.argmax(axis=1)
     value = np.rint(x[np.arange(len(x)), column]) * posterior.space.is_integer[column]
     return np.unique(np.column_stack([column, value]), axis=0, return_inverse=True)[1].ravel()

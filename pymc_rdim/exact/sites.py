@@ -8,7 +8,6 @@ cancels the change in π and nothing is rejected. If they are not, the step is s
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 
 import numpy as np
 import scipy
@@ -125,10 +124,19 @@ def find_sites(
         if len(members) > MOST_EFFECTS or not is_free[members].all():
             continue
         for spacing in SPACINGS:
-            parts = [members.T[first::spacing] for first in range(spacing)]
-            owned = (owners(posterior, x, moved, part) for part in parts)
-            if len(known := list(takewhile(lambda owner: owner is not None, owned))) == spacing:
-                found += map(Sites, parts, known)
-                is_free[members] = False
+            if sets := _spaced(posterior, x, moved, members.T, spacing):
+                found, is_free[members] = found + sets, False
                 break
     return tuple(found)
+
+
+def _spaced(
+    posterior: Posterior, x: Array, moved: Array, sites: Array, spacing: int
+) -> list[Sites]:
+    """Deal sites out into so many sets; return none if two in one set share a term."""
+    sets = []
+    for members in (sites[first::spacing] for first in range(spacing)):
+        if (owner := owners(posterior, x, moved, members)) is None:
+            return []
+        sets.append(Sites(members, owner))
+    return sets

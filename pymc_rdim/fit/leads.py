@@ -188,8 +188,8 @@ class _Weigher:
         is_weighed, x = self._fit_from(self._posterior, lead), lead.x[0]
         if is_weighed and self._is_reached(lead):
             return True
-        # A fit that slides off a lead shows it to be a slope. One that jumps a barrier, to a heavier
-        # mode, shows nothing.
+        # A fit that slides off a lead shows it to be a slope. One that jumps a barrier, to a
+        # heavier mode, shows nothing.
         barrier = territory.rare_integer(x) or territory.valley(x)
         return self._fit_from(barrier.beyond(self._posterior), lead) if barrier else is_weighed
 

@@ -86,7 +86,8 @@ def _confirmed(learner: Learner, rng: Rng) -> Candidate:
 
 def _learn_and_audit(learner: Learner, rng: Rng) -> tuple[Audit | None, list[float]]:
     """Return the last audit, and the mass that each one found unreached."""
-    is_costly, found, masses = learner.posterior.is_costly, None, []
+    is_costly, found = learner.posterior.is_costly, None
+    masses: list[float] = []
     while not learner.is_spent:
         learner.learn()
         if learner.is_hopeless:

@@ -51,6 +51,20 @@ def skewed(size=150):
     return model, -size * np.log(2)
 
 
+def switch_times(trials=24):
+    """Return a model whose likelihood is a staircase, the mean of its rate, and its evidence."""
+    bins, rng = np.arange(40), np.random.default_rng(3)
+    y = rng.poisson(np.where(bins < rng.uniform(10, 30, (trials, 1)), 1.0, 2.5))
+    with pm.Model() as model:
+        late, when = pm.Exponential("late", 0.5), pm.Uniform("when", 5, 35, shape=trials)
+        pm.Poisson("y", pt.switch(bins < when[:, None], 1.0, late), observed=y)
+    grid = np.linspace(1.8, 3.3, 151)
+    rates = np.where(bins < np.arange(6, 36)[:, None], 1.0, grid[:, None, None, None])
+    places = stats.poisson.logpmf(y[:, None], rates).sum(axis=-1) - np.log(30)
+    log_mass = special.logsumexp(places, axis=-1).sum(axis=-1) + stats.expon.logpdf(grid, 0, 2)
+    return model, special.softmax(log_mass) @ grid, special.logsumexp(log_mass) + np.log(0.01)
+
+
 def assert_annealed(evidence, known):
     assert evidence.reliable and evidence.mcse < 0.3, evidence
     assert abs(evidence.estimate - known) < SIGMAS * evidence.mcse
@@ -83,16 +97,8 @@ def test_a_wrong_normal_constant_would_be_seen(no_envelope_fits, monkeypatch):
 
 @pytest.mark.slow
 def test_many_switch_times_are_scanned_and_weighed():
-    trials, bins, rng = 24, np.arange(40), np.random.default_rng(3)
-    y = rng.poisson(np.where(bins < rng.uniform(10, 30, (trials, 1)), 1.0, 2.5))
-    with pm.Model() as model:
-        late, when = pm.Exponential("late", 0.5), pm.Uniform("when", 5, 35, shape=trials)
-        pm.Poisson("y", pt.switch(bins < when[:, None], 1.0, late), observed=y)
-    grid = np.linspace(1.8, 3.3, 151)
-    rates = np.where(bins < np.arange(6, 36)[:, None], 1.0, grid[:, None, None, None])
-    places = stats.poisson.logpmf(y[:, None], rates).sum(axis=-1) - np.log(30)
-    log_mass = special.logsumexp(places, axis=-1).sum(axis=-1) + stats.expon.logpdf(grid, 0, 2)
+    model, mean, known = switch_times()
     idata = drive(model)
     assert diagnose(idata).ok and "Metropolis moves" in diagnose(idata).method
-    assert_mean(values(idata, "late"), special.softmax(log_mass) @ grid)
-    assert_annealed(log_marginal_likelihood(idata), special.logsumexp(log_mass) + np.log(0.01))
+    assert_mean(values(idata, "late"), mean)
+    assert_annealed(log_marginal_likelihood(idata), known)

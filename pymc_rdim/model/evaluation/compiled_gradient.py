@@ -21,6 +21,7 @@ from pymc_rdim.numerics import Array
 from pymc_rdim.stages import announce
 
 if TYPE_CHECKING:
+    from pymc_rdim.model.evaluation.gradient import Gradient
     from pymc_rdim.model.target import Target
 
 _log = logging.getLogger(__name__)
@@ -37,8 +38,8 @@ class CompiledGradient:
     # A compiled function keeps its working values, so threads must take turns.
     _lock = threading.Lock()
 
-    def __init__(self, target: "Target", batched: Program) -> None:
-        self._target, self._batched = target, batched
+    def __init__(self, target: "Target", gradient: "Gradient", batched: Program) -> None:
+        self._target, self._gradient, self._batched = target, gradient, batched
 
     def is_worth(self, count: float) -> bool:
         """Say whether to use it for this many gradients. If so, it has been compiled."""
@@ -49,7 +50,7 @@ class CompiledGradient:
 
     @cached_property
     def _function(self) -> Any:
-        """From a flat vector to log π and then the gradient; None unless it gives the right ones."""
+        """From a flat vector to log π and the gradient; None unless it gives the right ones."""
         announce("compiling the gradient")
         target, space = self._target, self._target.space
         flat, inputs = pt.dvector(), [target.symbols[v] for v in target.variables]
@@ -61,7 +62,7 @@ class CompiledGradient:
         joined = pt.concatenate([graph.ravel() for graph in graphs]).astype("float64")
         noise = np.random.default_rng(0).normal(0, PROBE_SPREAD, (PROBES, space.size))
         x = space.flatten(target.point) + noise
-        known = np.column_stack(target.value_and_gradient(x))
+        known = np.column_stack(self._gradient(x))
         try:
             output = graph_replace(joined, parts, strict=False)
             function = pytensor.function([flat], output, mode="NUMBA", trust_input=True)
@@ -73,7 +74,7 @@ class CompiledGradient:
         errors = np.abs(found - known).max(axis=1) / np.abs(known).max(axis=1)
         return function if is_known.any() and (errors[is_known] < TOLERANCE).all() else None
 
-    def __call__(self, x: Array) -> tuple[Array, Array] | None:
+    def __call__(self, x: Array) -> tuple[Array, Array]:
         """Return the log density and the gradient at each row."""
         stop_if_late()
         self._target.spend(len(x))

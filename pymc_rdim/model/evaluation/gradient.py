@@ -77,7 +77,9 @@ class Gradient:
         target, batched = self._target, self._program.program
         is_plain = not (target.others or target.space.is_integer.any() or target.compile_kwargs)
         # The user's code is behind a door, and a fault has put PyMC's function in place.
-        return CompiledGradient(target, batched) if is_plain and type(batched) is Program else None
+        if is_plain and isinstance(batched, Program):
+            return CompiledGradient(target, self, batched)
+        return None
 
     def can_run(self) -> bool:
         """Say whether the program runs at the initial point, or the model itself fails there."""
