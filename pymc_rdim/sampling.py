@@ -173,8 +173,10 @@ def sample(
     constants = run_statistics(fitted, mass_of_prior(fitted, left, progressbar), options)
     stats |= {name: np.full(stats["lp"].shape, value) for name, value in constants.items()}
     variables = list(recorded.wanted.values())
-    trace = filled_trace(model, variables, columns, stats, time.monotonic() - began)
-    idata = _converted(trace, model, idata_kwargs)
+    trace_of = partial(
+        filled_trace, model, variables, stats=stats, seconds=time.monotonic() - began
+    )
+    idata = _converted(trace_of, columns, model, idata_kwargs)
     idata.sample_stats.attrs["evaluations"] = target.evaluations
     remember(fitted, options.effort, progressbar)
     origins[id(idata)] = fitted
@@ -187,11 +189,18 @@ def sample(
     return idata
 
 
-def _converted(trace: Any, model: pm.Model, idata_kwargs: dict[str, Any] | None) -> Any:
-    if idata_kwargs:
+def _converted(
+    trace_of: Callable[[Draws], Any], columns: Draws, model: pm.Model, options: Any
+) -> Any:
+    if options:
         with sparing_the_draws("idata_kwargs is ignored"):
-            return pm.to_inference_data(trace, model=model, **idata_kwargs)
-    return pm.to_inference_data(trace, model=model)
+            return pm.to_inference_data(trace_of(columns), model=model, **options)
+    # The converter copies what it is given, so it labels blanks, and the draws then replace them.
+    blanks = {name: np.broadcast_to(False, values.shape) for name, values in columns.items()}
+    idata = pm.to_inference_data(trace_of(blanks), model=model)
+    for name, labelled in idata.posterior.data_vars.items():
+        labelled.data = columns[name]
+    return idata
 
 
 def _count(name: str, value: Any) -> int:

@@ -72,11 +72,7 @@ class Curvature:
                 if layout.floats < SPARSE_SHARE * size**2:
                     break
 
-        def seconds(layout: Layout) -> float:
-            return factorisation_seconds(size, layout.band, layout.bandwidth)
-
-        best = min(layouts, key=seconds, default=None)
-        if best is None or (phis.shape[1] and seconds(best) > MOST_SECONDS):
+        if (best := min(layouts, key=_seconds, default=None)) is None:
             return None
         _log.debug("latent: band %d x %d of %d", best.band, best.bandwidth, size)
         return best
@@ -119,4 +115,10 @@ class Curvature:
                 return None
             pattern = more if pattern is None else pattern + more
             layout = lay_out(pattern, owners, previous)
+            if len(phi) and _seconds(layout) > MOST_SECONDS:
+                return None
         return layout
+
+
+def _seconds(layout: Layout) -> float:
+    return factorisation_seconds(len(layout.order), layout.band, layout.bandwidth)

@@ -23,6 +23,7 @@ MODULI = 4  # Each further one weeds out false entries, for √n more gradients.
 ROUNDING_MARGIN, MAX_NOISE = 1e5, 1e-5
 # A row that answers to more residues than either limit would decode into too many false entries.
 RESIDUES_PER_HIT, MAX_HITS = 3, 32
+DENSE_SHARE = 0.75  # Of the entries, past which all are counted.
 DENSE_EXCESS = 4  # Such rows may prove far from full, so they are tried up to this times the limit.
 
 
@@ -118,6 +119,9 @@ def coloured(pattern: "scipy.sparse.csr_array") -> Sparsity:
 def lay_out(pattern: "scipy.sparse.csr_array", owners: Array, previous: Array) -> Layout:
     """Choose the border that is cheapest. ``owners`` numbers the variable of each coordinate."""
     size, options = pattern.shape[0], []
+    if pattern.nnz > DENSE_SHARE * size**2 and size**2 <= MAX_ENTRIES:
+        # The rest may only have been too small to see at this φ, and would save little.
+        pattern = scipy.sparse.csr_array(np.ones((size, size), bool))
     for in_border in _borders(np.diff(pattern.indptr), owners):
         band, width = _narrowed(pattern, np.flatnonzero(~in_border))
         order = np.r_[band, np.flatnonzero(in_border)]
