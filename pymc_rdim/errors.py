@@ -18,3 +18,7 @@ class LikelihoodError(RuntimeError):
 
 class BudgetError(RuntimeError):
     """``max_evaluations`` or ``max_seconds`` ran out before there was anything to return."""
+
+
+class OutOfEvaluations(BudgetError):
+    """A target's budget is spent. Whoever set that budget explains it to the user."""

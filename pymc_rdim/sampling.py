@@ -21,7 +21,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeRemainingColumn
 from pymc_rdim.calls.checkpoint import Checkpoint
 from pymc_rdim.calls.workers import WorkersFailed
 from pymc_rdim.deadline import OutOfTime, within
-from pymc_rdim.errors import BudgetError
+from pymc_rdim.errors import BudgetError, OutOfEvaluations
 from pymc_rdim.exact.chain import BLOCK_DRAWS, Draws
 from pymc_rdim.model.recorded import Recorded
 from pymc_rdim.model.variables import value_variables
@@ -55,7 +55,7 @@ GROWTH_SHARE, LEAST_GROWTH, MOST_GROWTH = 0.9, 1.005, 4
 # The fit behind each result, by its id, for as long as it lives. It cannot be put in the result
 # itself, which must stay fit to save.
 origins: dict[int, Fitted] = {}
-_CAUSES = {BudgetError: "max_evaluations ran out", OutOfTime: "max_seconds ran out"}
+_CAUSES = {OutOfEvaluations: "max_evaluations ran out", OutOfTime: "max_seconds ran out"}
 _NOT_TAKEN = {
     "tune": "the fit takes the place of tuning, so leave it out",
     "cores": "pass executor= to evaluate the likelihood in parallel",
@@ -160,9 +160,7 @@ def sample(
                 f"max_seconds={limit:g} ran out before the first draw. Raise it, and pass "
                 "checkpoint= to keep the fit."
             ) from None
-        except BudgetError as error:
-            if error.args:
-                raise
+        except OutOfEvaluations:
             raise BudgetError(
                 f"max_evaluations={max_evaluations:,} ran out before the first draw. A fit takes "
                 "a few thousand for ten parameters: raise it, and pass checkpoint= to keep what "
@@ -244,7 +242,7 @@ class _Run:
                     if target_ess is not None and self._length == wanted:
                         wanted = self._needed_for(target_ess)
                     bar.update(task, completed=self._length * count, total=wanted * count)
-        except (BudgetError, OutOfTime, KeyboardInterrupt) as stop:
+        except (OutOfEvaluations, OutOfTime, KeyboardInterrupt) as stop:
             # With a checkpoint nothing is lost, and a short run should not pass for a whole one.
             if not self._length or (resumable and isinstance(stop, KeyboardInterrupt)):
                 raise

@@ -17,7 +17,7 @@ from pymc_rdim.backend.program import NANOSECOND, Program
 from pymc_rdim.backend.rearranging.sums import added, total
 from pymc_rdim.calls.evaluator import Evaluator
 from pymc_rdim.deadline import stop_if_late
-from pymc_rdim.errors import BudgetError, LikelihoodError, ModelError
+from pymc_rdim.errors import LikelihoodError, ModelError, OutOfEvaluations
 from pymc_rdim.model.crosscheck import FIRST_CHECK, TOLERANCE, Crosscheck
 from pymc_rdim.model.evaluation.compiled_gradient import CompiledGradient
 from pymc_rdim.model.evaluation.door import Door
@@ -69,7 +69,7 @@ class Target(ModelTerms):
     evaluations : int
         How many points have reached the likelihood, or the user's code on any other errand.
     budget : float
-        Evaluating past this count raises `BudgetError`.
+        Evaluating past this count raises `OutOfEvaluations`.
     """
 
     def __init__(
@@ -287,7 +287,7 @@ class Target(ModelTerms):
     def spend(self, rows: int) -> None:
         """Count evaluations that are about to be made, or raise if the budget has too few."""
         if self.evaluations + rows > self.budget:
-            raise BudgetError
+            raise OutOfEvaluations
         self.evaluations += rows
 
     def spend_on_priors(self, points: int) -> None:

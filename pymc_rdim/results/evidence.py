@@ -151,7 +151,8 @@ def _from_trials_and_draws(stats: statistics.Statistics) -> tuple[float, float, 
         return float(estimate), float(mcse), []
     reason = (
         "Local moves made the draws, and the trials between them give no evidence. "
-        "log_marginal_likelihood(idata, model=model) anneals paths for it, which takes longer."
+        "log_marginal_likelihood(idata) anneals paths for it, which takes longer. In a new "
+        "process, or if the model runs your own code, pass model=model too."
     )
     # With so little overlap the figure can be out by hundreds of nats.
     return np.nan, np.nan, [reason]

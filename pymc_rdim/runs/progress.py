@@ -17,6 +17,7 @@ _log = logging.getLogger("pymc.rdim")
 
 QUIET_SECONDS = 2.0  # Work that ends sooner shows nothing.
 LOG_SECONDS = 30.0  # A file cannot show a live line, so it gets a new one this often.
+NOTEBOOK_SECONDS = 0.5
 LONG_WAIT = 10.0  # A default run's draws are worth a forecast if they take this long.
 UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 
@@ -43,19 +44,41 @@ class _Line:
         return line
 
 
+def _in_notebook(line: _Line, finished: threading.Event) -> None:
+    """Rich's live display would need ipywidgets, and leave nothing in a saved notebook."""
+    from IPython.display import Pretty, display
+
+    handle = display(Pretty(line()), display_id=True)
+    while not finished.wait(NOTEBOOK_SECONDS):
+        handle.update(Pretty(line()))
+    handle.update(Pretty(line()))
+
+
+def _in_terminal(line: _Line, finished: threading.Event) -> None:
+    console = Console(stderr=True)
+    with Live(get_renderable=line, console=console, redirect_stdout=False, redirect_stderr=False):
+        finished.wait()
+
+
+def _in_log(line: _Line, finished: threading.Event, level: int = logging.INFO) -> None:
+    _log.log(level, line())
+    while not finished.wait(LOG_SECONDS):
+        _log.log(level, line())
+    _log.log(level, line())
+
+
 @contextmanager
 def progress(target: Target, title: str, shown: bool) -> Iterator[None]:
     """Show the stages that begin in this context, once it has lasted a moment."""
     line, console = _Line(target, title), Console(stderr=True, quiet=not shown)
-    live = Live(get_renderable=line, console=console, redirect_stdout=False, redirect_stderr=False)
 
     def show() -> None:
-        live.start()
-        is_logged = shown and not (console.is_terminal or console.is_jupyter)
-        while True:
-            _log.log(logging.INFO if is_logged else logging.DEBUG, line())
-            if timer.finished.wait(LOG_SECONDS):
-                return
+        if not shown:
+            _in_log(line, timer.finished, logging.DEBUG)
+        elif console.is_jupyter:
+            _in_notebook(line, timer.finished)
+        else:
+            (_in_terminal if console.is_terminal else _in_log)(line, timer.finished)
 
     timer = threading.Timer(QUIET_SECONDS, show)
     timer.start()
@@ -66,9 +89,5 @@ def progress(target: Target, title: str, shown: bool) -> Iterator[None]:
     finally:
         timer.cancel()
         timer.join()
-        needs_newline = live.is_started and not (console.is_terminal or console.is_jupyter)
-        live.stop()
-        if needs_newline:
-            console.line()
     if (wait := DEFAULT_DRAWS * (line.news.draw_seconds or 0)) > LONG_WAIT:
         console.print(f"{DEFAULT_DRAWS:,} draws will take about {duration(wait)} on one core.")
