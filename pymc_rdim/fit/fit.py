@@ -18,7 +18,7 @@ from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.exact.tuner import wants_gradient
 from pymc_rdim.fit.envelope import Envelope
-from pymc_rdim.fit.hybrid import Unmixed, by_cheaper_moves, with_local_moves
+from pymc_rdim.fit.hybrid import LocalMoves, Unmixed
 from pymc_rdim.learning.audit import audit
 from pymc_rdim.learning.candidate import Candidate
 from pymc_rdim.learning.learner import LOST_MASS, NEARLY_GAUSSIAN, Learner
@@ -39,13 +39,14 @@ MISSED_NATS = 1.0  # A poor candidate's estimate is far rougher, but seldom this
 
 def fit(posterior: Posterior, start: Start, rng: Rng) -> Envelope:
     """Fit an envelope. If none is sound, tune local moves to be cycled with the best."""
-    best = best_candidate(posterior, start, rng)
+    moves = LocalMoves(posterior, start)
+    best = best_candidate(posterior, start, rng, moves)
     if best is not None and best.is_poor and _has_weak_moves(best):
         best = resume(best, rng)
     if best is not None and not best.is_poor:
         return Envelope.of(screened(best, rng))
     try:
-        return Envelope.of(with_local_moves(posterior, start, best, rng))
+        return Envelope.of(moves.carrying(best, rng))
     except Unmixed as unmixed:
         # Walkers may be in separate modes that are easy by themselves. The check weighs the rest.
         envelope = one_mode_of(unmixed.posterior, unmixed.walkers, start.effort, rng)
@@ -81,10 +82,12 @@ def local_preview(posterior: Posterior, x: Array, effort: float, rng: Rng) -> Pr
     return None
 
 
-def best_candidate(posterior: Posterior, start: Start, rng: Rng) -> Candidate | None:
+def best_candidate(
+    posterior: Posterior, start: Start, rng: Rng, moves: LocalMoves | None = None
+) -> Candidate | None:
     """Return the first candidate that is good, or else the best of them all."""
     seen: list[Candidate] = []
-    for candidate in _candidates(posterior, start, rng):
+    for candidate in _candidates(posterior, start, moves, rng):
         _log.debug("candidate: %s, %s", candidate.density, candidate.forecast)
         seen.append(candidate)
         best = min(seen, key=attrgetter("rank"))
@@ -107,7 +110,9 @@ def _is_enough(best: Candidate, start: Start) -> bool:
     return best.is_good or (is_hurried() and not best.is_poor)
 
 
-def _candidates(posterior: Posterior, start: Start, rng: Rng) -> Iterator[Candidate]:
+def _candidates(
+    posterior: Posterior, start: Start, moves: LocalMoves | None, rng: Rng
+) -> Iterator[Candidate]:
     """Yield a candidate through each reduction, easiest first, and then one for all coordinates."""
     is_searched_first = _is_searched_first(posterior)
     findings = search(posterior, start, rng) if is_searched_first else None
@@ -115,7 +120,7 @@ def _candidates(posterior: Posterior, start: Start, rng: Rng) -> Iterator[Candid
     if posterior.structure is not None and (findings is None or _wants_reduction(findings, rng)):
         for option in _options(posterior, start, rng):
             with _may_fail(posterior):
-                for candidate in _through(option.prepare(), rng):
+                for candidate in _through(option.prepare(), moves, rng):
                     candidate = candidate if findings is None else _beside(candidate, findings)
                     is_covered |= start.is_local or not candidate.is_poor
                     yield candidate
@@ -126,17 +131,19 @@ def _candidates(posterior: Posterior, start: Start, rng: Rng) -> Iterator[Candid
             start = replace(start, may_temper=lambda: False)
         findings = search(posterior, start, rng)
     if findings is not None and findings.symmetric is not None:
-        yield from _through(one_labelling(findings, rng), rng)
+        yield from _through(one_labelling(findings, rng), moves, rng)
     elif findings is not None:
         yield refine(findings, rng)
 
 
-def _through(reduction: Reduction | None, rng: Rng) -> Iterator[Candidate]:
+def _through(
+    reduction: Reduction | None, moves: LocalMoves | None, rng: Rng
+) -> Iterator[Candidate]:
     """Fit the inner posterior, lift it, audit it on the true π, and improve it while it can be."""
-    if reduction is not None and (carried := by_cheaper_moves(reduction, rng)) is not None:
-        yield carried
-        return
     while reduction is not None:
+        if moves and (carried := moves.if_cheaper(reduction, rng)) is not None:
+            yield carried
+            return
         inner = best_candidate(reduction.inner, reduction.start, rng) if reduction.inner else None
         if reduction.inner and not inner:
             return

@@ -22,7 +22,7 @@ from pymc_rdim.numerics import Rng, log_sum_exp
 from pymc_rdim.reductions.reduction import Reduction
 from pymc_rdim.search.refusals import isolated_point_error
 from pymc_rdim.search.start import SearchReport, Start
-from pymc_rdim.search.walkers.warm_up import WALKERS, WarmUp, dispersed, warm_up
+from pymc_rdim.search.walkers.warm_up import WALKERS, Contender, WarmUp, dispersed
 
 PATH_SPREAD = 2.2  # These trials give only the evidence, which tolerates more.
 TRIALS, DOMINATED = 200, 0.8  # c is this quantile of the positive W of so many trials.
@@ -51,37 +51,44 @@ class Unmixed(Exception):
         )
 
 
-def with_local_moves(
-    posterior: Posterior, start: Start, poor: Candidate | None, rng: Rng
-) -> Candidate:
-    """Tune local moves, and choose the trials to cycle with them."""
-    is_useful = poor is not None and _is_useful(poor)
-    posterior = poor.posterior if poor else posterior
-    warmed = warm_up(posterior, _first_walkers(posterior, start, poor, rng), rng)
-    if warmed.time > HOPELESS_TIME and poor and poor.is_better_than_nothing:
-        return poor
-    if warmed.time > HOPELESS_TIME:
-        raise Unmixed(warmed)
-    if poor is None:
+class LocalMoves:
+    """What every fit is measured against: one warm-up, which goes only as far as it might win."""
+
+    def __init__(self, posterior: Posterior, start: Start) -> None:
+        self._posterior, self._start = posterior, start
+        self._contender: Contender | None = None
+
+    def if_cheaper(self, reduction: Reduction, rng: Rng) -> Candidate | None:
+        """Return a chain that they carry, if it gives draws sooner than this reduction would."""
+        posterior = self._posterior
+        if posterior.has_integers or (outlook := reduction.outlook(rng)) is None:
+            return None
+        if self._contender is None:
+            walkers = Walkers.at(posterior, outlook.draw(WALKERS.at(posterior.cost)))
+            if not np.isfinite(walkers.logp).all():
+                return None
+            self._contender = Contender(posterior, walkers)
+        limit = outlook.seconds / posterior.gradient_cost / WORTHWHILE
+        warmed = self._contender.warmed(rng, limit)
+        if warmed.price > limit or warmed.has_diverged:
+            return None
         return _carried(warmed, [_normal(warmed, rng)], rng)
-    options = [(poor.density, poor.path), *([] if is_useful else [_normal(warmed, rng)])]
-    return replace(_carried(warmed, options, rng), search=poor.search)
 
-
-def by_cheaper_moves(reduction: Reduction, rng: Rng) -> Candidate | None:
-    """Return a chain that local moves carry, if they give draws sooner than a reduction would."""
-    posterior = reduction.posterior
-    if reduction.start.is_local or posterior.has_integers:
-        return None
-    if (outlook := reduction.outlook(WALKERS.at(posterior.cost), rng)) is None:
-        return None
-    if not np.isfinite(outlook.walkers.logp).all():
-        return None
-    limit = outlook.seconds / posterior.gradient_cost / WORTHWHILE
-    warmed = warm_up(posterior, outlook.walkers, rng, limit)
-    if warmed.price > limit or warmed.has_diverged:
-        return None
-    return _carried(warmed, [_normal(warmed, rng)], rng)
+    def carrying(self, poor: Candidate | None, rng: Rng) -> Candidate:
+        """Finish their warm-up, and choose the trials to cycle with them."""
+        contender = self._contender
+        if contender is None or (poor is not None and poor.search.modes > 1):
+            posterior = poor.posterior if poor else self._posterior
+            contender = Contender(posterior, _first_walkers(posterior, self._start, poor, rng))
+        warmed = contender.warmed(rng)
+        if warmed.time > HOPELESS_TIME and poor and poor.is_better_than_nothing:
+            return poor
+        if warmed.time > HOPELESS_TIME:
+            raise Unmixed(warmed)
+        if poor is None:
+            return _carried(warmed, [_normal(warmed, rng)], rng)
+        options = [(poor.density, poor.path), *([] if _is_useful(poor) else [_normal(warmed, rng)])]
+        return replace(_carried(warmed, options, rng), search=poor.search)
 
 
 def _carried(warmed: WarmUp, options: list[tuple[Density, Path]], rng: Rng) -> Candidate:

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.proposals import POINT, Density, Path, Proposal
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.learning.audit import Audit, AuditPlan
@@ -45,10 +44,10 @@ class Lift:
 
 
 class Outlook(NamedTuple):
-    """Rough draws from π, and about how long an effective draw from long paths would take."""
+    """About how long an effective draw would take, and a way to make so many rough ones."""
 
-    walkers: Walkers
     seconds: float
+    draw: Callable[[int], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +58,7 @@ class Reduction(ABC):
     inner: Posterior | None
     start: Start
 
-    def outlook(self, count: int, rng: Rng) -> Outlook | None:
+    def outlook(self, rng: Rng) -> Outlook | None:
         """Foresee, before any inner fit, that its trials are so dear that local moves may win."""
         return None
 

@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from pymc_rdim import Envelope
-from pymc_rdim.fit.hybrid import with_local_moves
+from pymc_rdim.fit.hybrid import LocalMoves
 from pymc_rdim.search.start import Start
 from tests.support import assert_mean, posterior_of
 
@@ -16,7 +16,7 @@ def hybrid_draws(model):
     """Return each value variable's draws and the statistics, in the shape (1, draw, ...)."""
     posterior, rng = posterior_of(model), np.random.default_rng(0)
     with np.errstate(all="ignore"):
-        envelope = Envelope.of(with_local_moves(posterior, Start.of(posterior), None, rng))
+        envelope = Envelope.of(LocalMoves(posterior, Start.of(posterior)).carrying(None, rng))
         draws = envelope.chain(posterior, rng, 256).run(3000)
     assert envelope.is_hybrid
     space = posterior.space

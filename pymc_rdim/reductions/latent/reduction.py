@@ -19,7 +19,6 @@ from pymc_rdim.densities.basis.features import ONE, Atoms, Regression, atom
 from pymc_rdim.densities.basis.regression import least_squares, select
 from pymc_rdim.densities.mixture import Mixture
 from pymc_rdim.densities.pool import Pool
-from pymc_rdim.exact.moves import Walkers
 from pymc_rdim.exact.paths import FieldMove
 from pymc_rdim.exact.proposals import POINT, Path
 from pymc_rdim.exact.target.posterior import Posterior
@@ -51,7 +50,7 @@ PREVIEWED = 16  # Draws.
 PATH_AIM = PathAim(spread=1.3)
 # Local moves are tried beside paths of this length, if an effective draw, which takes about so many
 # paths, would take this long.
-LONG_PATH, PATHS_PER_DRAW, DEAR_DRAW_SECONDS = 7, 4.0, 4e-3
+LONG_PATH, PATHS_PER_DRAW, DEAR_DRAW_SECONDS = 7, 4.0, 1e-3
 BEST_STRIDE = 2.4  # Of a random walk, over the root of its size.
 
 # The audit starts from longer paths than the trials'. Its local steps turn θ through about this
@@ -168,15 +167,18 @@ class LatentField(Reduction):
     path: Path
     attempt: int = 1
 
-    def outlook(self, count: int, rng: Rng) -> Outlook | None:
+    def outlook(self, rng: Rng) -> Outlook | None:
         """Price the paths, if they are long, and run some from around the top in φ."""
         paths = self.fit.density(self.regional).proposal(self.posterior, self.path)
         seconds = PATHS_PER_DRAW * paths.cost
         if self.path.steps < LONG_PATH or seconds < DEAR_DRAW_SECONDS:
             return None
-        (top,), root = self.regional.anchors, np.linalg.inv(self.regional.whitener)
-        x, _ = paths.complete(rng, top + rng.standard_normal((count, len(top))) @ root)
-        return Outlook(Walkers.at(self.posterior, x), seconds)
+        top, root = self.regional.anchors[0], np.linalg.inv(self.regional.whitener)
+
+        def draw(count: int) -> Array:
+            return paths.complete(rng, top + rng.standard_normal((count, len(top))) @ root)[0]
+
+        return Outlook(seconds, draw)
 
     def lift(self, inner: Candidate | None, rng: Rng) -> Lift | None:
         """Draw θ given φ, unless Q has other entries there."""

@@ -112,30 +112,45 @@ def _climbed(posterior: Posterior, start: Array, scale: Array) -> tuple[Array, f
     return next(point for point in seen if point[1] >= floor)
 
 
-def warm_up(posterior: Posterior, walkers: Walkers, rng: Rng, limit: float = np.inf) -> WarmUp:
-    """Tune in windows until draws are nearly independent, or the budget ends.
+class Contender:
+    """A warm-up that can be broken off while it is losing to an envelope, and taken up again.
 
-    It ends early if an effective draw is bound to take more than ``limit`` evaluations. Angles that
-    have no centre yet are centred on the walkers.
+    Angles that have no centre yet are centred on the walkers.
     """
-    announce("tuning local moves")
-    warming = _Warming(posterior, walkers)
-    for window in range(MOST_WINDOWS):
-        x = warming.run_window(rng)
-        if (
-            warming.is_spent
-            or warming.is_stuck
-            or (warming.is_mixed and window + 1 >= LEAST_WINDOWS)
-        ):
-            break
-        if window and warming.price > limit * (1 + HOPE / window):
-            break
+
+    def __init__(self, posterior: Posterior, walkers: Walkers) -> None:
+        self._warming, self._windows, self._visited = _Warming(posterior, walkers), 0, walkers.x
+
+    def warmed(self, rng: Rng, limit: float = np.inf) -> WarmUp:
+        """Tune in windows until draws are nearly independent, or the budget ends.
+
+        It stops early if an effective draw is bound to take more than ``limit`` evaluations.
+        """
+        announce("tuning local moves")
+        while not self._is_over(limit):
+            if self._windows:
+                self._adapt(rng)
+            self._visited = self._warming.run_window(rng)
+            self._windows += 1
+        return self._warming.result()
+
+    def _is_over(self, limit: float) -> bool:
+        warming, windows = self._warming, self._windows
+        if not windows:
+            return False
+        is_done = warming.is_mixed and windows >= LEAST_WINDOWS
+        is_losing = windows > 1 and warming.price > limit * (1 + HOPE / (windows - 1))
+        return (
+            is_done or is_losing or warming.is_spent or warming.is_stuck or windows >= MOST_WINDOWS
+        )
+
+    def _adapt(self, rng: Rng) -> None:
+        warming, x = self._warming, self._visited
         warming.walkers = _without_stragglers(warming.walkers, rng)
-        if window + 1 == LEAST_WINDOWS and (rival := _quicker_by_scans(warming, x, rng)):
-            warming = rival
+        if self._windows == LEAST_WINDOWS and (rival := _quicker_by_scans(warming, x, rng)):
+            self._warming = rival
         else:
-            warming.adapt(x, is_late=window + 1 >= LEAST_WINDOWS)
-    return warming.result()
+            warming.adapt(x, is_late=self._windows >= LEAST_WINDOWS)
 
 
 def _quicker_by_scans(first: "_Warming", x: Array, rng: Rng) -> "_Warming | None":
