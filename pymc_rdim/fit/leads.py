@@ -185,13 +185,15 @@ class _Weigher:
 
     def _is_weighed(self, territory: Territory, lead: Walkers) -> bool:
         """Fit from a lead, and add that envelope if it has mass that is new."""
-        is_weighed, x = self._fit_from(self._posterior, lead), lead.x[0]
-        if is_weighed and self._is_reached(lead):
+        posterior, x = self._posterior, lead.x[0]
+        # A fit that crossed a valley would only describe the heavier mode again.
+        if (valley := territory.valley(x)) and self._fit_from(valley.beyond(posterior), lead):
             return True
-        # A fit that slides off a lead shows it to be a slope. One that jumps a barrier, to a
-        # heavier mode, shows nothing.
-        barrier = territory.rare_integer(x) or territory.valley(x)
-        return self._fit_from(barrier.beyond(self._posterior), lead) if barrier else is_weighed
+        is_weighed = self._fit_from(posterior, lead)
+        if (is_weighed and self._is_reached(lead)) or not (rare := territory.rare_integer(x)):
+            return is_weighed
+        # A fit that slides off a lead shows it to be a slope, but one that jumps off shows nothing.
+        return self._fit_from(rare.beyond(posterior), lead)
 
     def _fit_from(self, posterior: Posterior, lead: Walkers) -> bool:
         if self._fits_left < 1:
