@@ -18,7 +18,7 @@ FINER_POINTS = 8  # Between the neighbours of each summit.
 
 
 def line_summits(territory: Territory, rng: Rng) -> Walkers:
-    """Return the high summits, other than its own, on lines through the highest draw."""
+    """Return the high summits that a valley parts from the draws, on lines through one of them."""
     posterior, space = territory.posterior, territory.posterior.space
     x, logp = territory.draws.x[territory.draws.logp.argmax()], territory.draws.logp.max()
     is_lone = space.spread([where.size <= LONGEST_VARIABLE for where in space.coordinates])
@@ -26,7 +26,8 @@ def line_summits(territory: Territory, rng: Rng) -> Walkers:
     found = [territory.draws.take(slice(0))]
     for column in rng.permutation(np.flatnonzero(is_lone))[:LINES]:
         summits = _summits(posterior, x, column, rng)
-        found.append(summits.take(summits.logp > logp - LIGHT_MODE_NATS))
+        high = summits.take(summits.logp > logp - LIGHT_MODE_NATS)
+        found.append(high.take(np.array([territory.valley(y) is not None for y in high.x], bool)))
     return Walkers.joined(found)
 
 

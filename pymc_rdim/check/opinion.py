@@ -85,11 +85,7 @@ def second_opinion(
     # A second mode was a summit when it was found, even if its scout has hopped away since.
     summits = Walkers.joined([walkers.take(slice(0)), *(found for found, _ in at_sites)])
     summits = summits.take((summits.logp > territory.floor) & ~territory.holds(summits))
-    summits = Walkers.joined([summits, _apart(territory, line_summits(territory, rng))])
+    summits = Walkers.joined([summits, line_summits(territory, rng)])
     leads, heights = Walkers.joined([scouts.walkers, summits]), np.r_[scouts.heights, summits.logp]
     wild = wild_noise(territory, rng) if posterior.is_noisy else hints[:0]
     return Opinion(territory, len(walkers.x), leads, heights, scouts.arrived, drifting, wild)
-
-
-def _apart(territory: Territory, summits: Walkers) -> Walkers:
-    return summits.take(np.array([territory.valley(x) is not None for x in summits.x], bool))

@@ -123,7 +123,7 @@ def scout_starts(territory: Territory, count: int, tries: int, rng: Rng) -> tupl
     frame, is_real = territory.frame, ~posterior.space.is_integer
     for kind, share in KINDS:
         wanted = int(np.ceil(share * count))
-        odds = _rarity(territory) if kind is _recounted else None
+        odds = _rarity(territory) if kind is _recounted and posterior.has_integers else None
         draws = rng.choice(territory.draws.x, wanted * tries, p=odds)
         if kind is _reflected:
             # An image may be far narrower than the mode, and then only the mode's core maps into
@@ -149,7 +149,7 @@ def _rarity(territory: Territory) -> Array:
     """Return chances that favour the draws with an integer at the edge of its range."""
     values = np.rint(territory.draws.x[:, territory.posterior.space.is_integer])
     as_far = np.minimum(*(scipy.stats.rankdata(side * values, "max", axis=0) for side in (1, -1)))
-    odds = 1 / as_far.min(axis=1, initial=len(values))
+    odds = 1 / as_far.min(axis=1)
     return odds / odds.sum()
 
 
@@ -157,7 +157,7 @@ def _novelties(posterior: Posterior, x: Array, changed: Array) -> Array:
     """Group the starts by the first coordinate that they change, and an integer's new value."""
     column = changed.argmax(axis=1)
     value = np.rint(x[np.arange(len(x)), column]) * posterior.space.is_integer[column]
-    return np.unique(np.column_stack([column, value]), axis=0, return_inverse=True)[1].ravel()
+    return column + posterior.size * value
 
 
 def _in_turns(loss: Array, groups: Array) -> Array:

@@ -94,9 +94,8 @@ class LocalMoves:
 def _carried(warmed: WarmUp, options: list[tuple[Density, Path]], rng: Rng) -> Candidate:
     """Return the move with the trials that overlap its draws most."""
     priced = [candidate for option in options if (candidate := _cycled(*option, warmed, rng))]
-    return (
-        min(priced, key=lambda c: c.forecast.trials_per_ess) if priced else _close_by(warmed, rng)
-    )
+    best = min(priced, key=lambda candidate: candidate.forecast.trials_per_ess, default=None)
+    return best or _close_by(warmed, rng)
 
 
 def _first_walkers(posterior: Posterior, start: Start, poor: Candidate | None, rng: Rng) -> Walkers:
@@ -153,7 +152,7 @@ def _cycled(density: Density, path: Path, warmed: WarmUp, rng: Rng) -> Candidate
 
 
 def _forecast(proposal: Proposal, warmed: WarmUp, rng: Rng) -> Forecast | None:
-    """Choose c, and bridge trials and walkers (Chib and Jeliazkov, 2005) for the evidence."""
+    """Choose c, and compare trials and walkers (Chib and Jeliazkov, 2005) for the evidence."""
     x, log_h = proposal.draw(rng, TRIALS)
     log_ratios = warmed.posterior.log_density(x) - log_h
     log_ratios = log_ratios[np.isfinite(log_ratios)]

@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 
 LOCAL_FITS = 6  # For a run. The user's effort multiplies it.
 REFUND = 0.5  # Of one that adds a mode.
-MODES_PER_ROUND = 2
+MODES_PER_ROUND = 2  # For so many that are added, scouts must come back empty once more.
 WARINESS = 3  # Where there are several modes there are often more, so scouts are more by this.
 # Walkers that try to go from a lead to the draws, and their rounds of sweeps.
 RETURNING, RETURN_ROUNDS, RETURN_SWEEPS = 8, 8, 4
@@ -119,8 +119,8 @@ class _Weigher:
         if self._is_reached(lead):
             return True
         # Local moves may jump a valley. That makes a chain that they carry right, but not trials.
-        is_judged = not (self.envelope.is_carried or self._posterior.is_noisy)
-        if is_judged and territory.valley(lead.x[0]) is not None:
+        trials_must_reach = not (self.envelope.is_carried or self._posterior.is_noisy)
+        if trials_must_reach and territory.valley(lead.x[0]) is not None:
             return False
         if territory.rare_integer(lead.x[0]) is not None:  # No slope leads back from there.
             return self._is_on_a_tail(territory, lead)
