@@ -19,6 +19,7 @@ KEPT_DRAWS = 64  # Enough to start walkers from.
 GOOD_TIME, GOOD_CYCLED_TIME = 2.0, 2.3  # Autocorrelation times that no other fit would halve.
 GOOD_TRIALS_PER_ESS = 2.2  # A sound envelope with fewer ends the choice,
 GOOD_SECONDS = 1e-3  # and so does a small one that gives an effective draw this soon.
+GOOD_CYCLED_TRIALS_PER_ESS = 6.0  # With more, local steps only hide how poor the trials are.
 WEIGHING_TIME = 2 * POOR_TIME  # Between modes no local move can take over, so more is tolerated.
 LIGHTEST_SHARE = 0.005  # A fit may understate its mode, so none counts as lighter than this.
 TRACE = 3 * TOLERATED_MASS  # Unreached masses under this are mostly noise.
@@ -97,7 +98,8 @@ class Candidate:
         if self.is_carried:
             return True
         if self.move is not None:
-            return not self.is_poor and forecast.autocorrelation_time < GOOD_CYCLED_TIME
+            is_even = forecast.trials_per_ess < GOOD_CYCLED_TRIALS_PER_ESS
+            return is_even and not self.is_poor and forecast.autocorrelation_time < GOOD_CYCLED_TIME
         if forecast.unreached_mass >= POOR_MASS / 2 or forecast.autocorrelation_time >= GOOD_TIME:
             return False
         is_cheap = forecast.seconds < GOOD_SECONDS and self.posterior.size <= SMALL_SIZE

@@ -13,7 +13,7 @@ from benchmarks.judging import smallest_ess
 from pymc_rdim import RejectionIndependenceMH, diagnose, log_marginal_likelihood
 from pymc_rdim.reductions.latent import reduction as latent
 from pymc_rdim.search.start import Start
-from tests.support import assert_evidence, assert_mean, drive, posterior_of, run, values
+from tests.support import SIGMAS, assert_evidence, assert_mean, drive, posterior_of, run, values
 
 slow = pytest.mark.slow
 
@@ -223,7 +223,7 @@ def test_local_moves_carry_a_posterior_that_no_envelope_fits():
 
 
 @slow
-def test_a_poor_envelope_withholds_only_the_evidence():
+def test_a_field_that_no_envelope_fits_has_its_evidence_annealed():
     with pm.Model():
         x = pm.Laplace("x", 0, 1, shape=300)
         pm.Potential("chain", -pt.abs(pt.diff(x)).sum())
@@ -232,8 +232,8 @@ def test_a_poor_envelope_withholds_only_the_evidence():
     # Under a density that is homogeneous of degree one, its exponent follows a gamma law.
     assert_mean(-values(idata, "lp") - 300 * np.log(2), 300)
     evidence = log_marginal_likelihood(idata)
-    assert not evidence.reliable
-    assert np.isnan(evidence.estimate)
+    # By a forward pass on a grid.
+    assert evidence.reliable and abs(evidence.estimate + 253.335) < SIGMAS * evidence.mcse
 
 
 @pytest.mark.parametrize(("effort", "is_fitted"), [(1.0, True), (0.0, False)])

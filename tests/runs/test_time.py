@@ -62,7 +62,7 @@ def test_a_hybrid_chain_that_is_cut_short_keeps_each_walkers_draws_together(monk
     cycles, cycle = [], Chain.cycle
     monkeypatch.setattr(Chain, "cycle", lambda *a: cycles.append(0) or cycle(*a))
     monkeypatch.setattr(time, "monotonic", lambda: float(len(cycles)))
-    idata = drive(model, max_seconds=150)
+    idata = drive(model, max_seconds=70)
     walkers = values(idata, "rdim_walker")
     assert 100 < walkers.shape[1] < 1000 and (np.diff(walkers) >= 0).all()
     assert_mean(values(idata, "x")[..., 0] ** 2, 1)

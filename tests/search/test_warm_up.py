@@ -46,23 +46,24 @@ def test_one_that_is_losing_stops_and_later_goes_on_where_it_was(windows):
 
 def test_walkers_in_separate_modes_are_given_up_before_the_budget_ends(windows, monkeypatch):
     with pm.Model() as model:
-        pm.Normal("y", pm.Normal("x", 0, 10, shape=SIZE).sum() ** 2, 1, observed=1e4)
+        x = pm.Normal("x", shape=SIZE)
+        pm.Normal("y", x[0] ** 2 + (x[1] - x[0] ** 3) ** 2, 0.01, observed=1.0)
+        pm.Potential("gap", -1e4 * pm.math.exp(-10 * x[0] ** 2))
     rng = np.random.default_rng(0)
     x = rng.normal(size=(32, SIZE))
-    x += rng.choice([-100, 100], (32, 1)) / SIZE - x.mean(axis=1, keepdims=True)
+    x[:, :2] = rng.choice([-1, 1], (32, 1))
     monkeypatch.setattr(warm_up, "LEAST_GRADIENTS", np.inf)
     assert contender_for(model, x).warmed(rng).time > HOPELESS_TIME
     assert len(windows) < warm_up.MOST_WINDOWS / 2
 
 
-@pytest.mark.parametrize("has_neck", [True, False])
-def test_the_step_is_cut_only_after_divergences(windows, has_neck):
+@pytest.mark.parametrize("has_cliff", [True, False])
+def test_the_step_is_cut_only_after_divergences(windows, has_cliff):
     rng = np.random.default_rng(0)
     with pm.Model() as model:
-        log_scale = pm.Normal("log_scale", 0, 3)
-        pm.Normal("x", 0, pm.math.exp(log_scale * has_neck), shape=SIZE)
-    first = rng.normal(0, 3, (32, 1))
-    x = np.hstack([first, np.exp(first * has_neck) * rng.normal(size=(32, SIZE))])
+        x = pm.Normal("x", shape=SIZE)
+        pm.Potential("cliff", -pm.math.exp(200 * (x[0] - (1.5 if has_cliff else 50))))
+    x = rng.normal(size=(32, SIZE)).clip(max=1.4)
     warmed = contender_for(model, x).warmed(rng)
-    assert warmed.has_diverged == has_neck
-    assert (warmed.move.step_size < windows[-1].step_size) == has_neck
+    assert warmed.has_diverged == has_cliff
+    assert (warmed.move.step_size < windows[-1].step_size) == has_cliff

@@ -215,10 +215,10 @@ class _Warming:
 
     @property
     def is_stuck(self) -> bool:
-        """Whether walkers are still apart, and sweeps have been doubled for nothing."""
-        if len(self._times) < LEAST_WINDOWS + IDLE_WINDOWS or self.move.sweeps < 2**IDLE_WINDOWS:
+        """Whether walkers are still apart, and the last few windows have not helped."""
+        if len(self._times) < LEAST_WINDOWS + IDLE_WINDOWS:
             return False
-        return self.time > max(STALLED_TIME, FALLING * self._times[-1 - IDLE_WINDOWS])
+        return self.time > max(WINDOW, FALLING * self._times[-1 - IDLE_WINDOWS])
 
     @property
     def is_mixed(self) -> bool:
