@@ -13,7 +13,6 @@ from pymc_rdim.numerics import Array
 # A coordinate may pass its range by a share of it. That is at least this much, and enough that a
 # normal's draws, which span so many standard deviations, would exceed it with only this chance.
 LEAST_MARGIN, NORMAL_RANGE, CHANCE_BEYOND = 0.15, 5.5, 0.05
-USUAL_EXCESS = 0.8  # It is also as much as this share of new draws need.
 # A point may be as far from its nearest draw as the first of these quantiles of the draws' own
 # distances, plus so many gaps between the two, and this much more in the frame.
 QUANTILES, GAPS, NEIGHBOUR_SLACK = (0.5, 0.9), 2.0, 0.5
@@ -71,22 +70,16 @@ class Territory:
         self.floor = self.level - LIGHT_MODE_NATS - HEIGHT_SIGMAS * float(draws.logp.std())
         x, logp = Walkers.joined([draws, others])
         low, high = x.min(axis=0), x.max(axis=0)
-        margin = self._margin(others.x) * np.maximum(high - low, self.frame.scale)
+        sigmas = np.sqrt(2 * np.log(posterior.size / CHANCE_BEYOND))
+        margin = max(LEAST_MARGIN, sigmas / NORMAL_RANGE - 0.5) * np.maximum(
+            high - low, self.frame.scale
+        )
         self._low, self._high = low - margin, high + margin
         self._ceiling = logp.max() + (logp.max() - self.level) / 2 + 1
         self._z = self._whitened(draws.x)
         usual, far = np.quantile(self.distance(others.x), QUANTILES)
         self._reach = usual + GAPS * (far - usual) + NEIGHBOUR_SLACK
         self._z, self._seen = self._whitened(x), x
-
-    def _margin(self, others: Array) -> float:
-        """Return the share of its range by which a coordinate may pass it."""
-        sigmas = np.sqrt(2 * np.log(self.posterior.size / CHANCE_BEYOND))
-        # Among many heavy tails, nearly every new draw goes much farther in one of them.
-        low, high = self.draws.x.min(axis=0), self.draws.x.max(axis=0)
-        excess = np.maximum(low - others, others - high) / np.maximum(high - low, self.frame.scale)
-        usual = np.quantile(excess.max(axis=1), USUAL_EXCESS)
-        return float(max(LEAST_MARGIN, sigmas / NORMAL_RANGE - 0.5, usual))
 
     def _whitened(self, x: Array) -> Array:
         return self.frame.whiten(x - self.frame.mean)
