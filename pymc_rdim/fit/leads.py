@@ -171,6 +171,9 @@ class _Weigher:
         if preview is None or not territory.is_beyond(x)[preview.hyperparameters].any():
             return False
         if territory.covers(preview.points).mean() <= 0.5:
+            # A long climb may stall on a ridge, where a fresh one goes on. At a mode, that stays.
+            preview = local_preview(self._posterior, preview.points[0], self._effort, self._rng)
+        if preview is None or territory.covers(preview.points).mean() <= 0.5:
             return False
         self._slid_back = np.vstack([self._slid_back, x])
         return True
