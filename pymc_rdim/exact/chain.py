@@ -16,9 +16,8 @@ Draws = dict[str, Array]
 # A batch costs little more than a point, so a hybrid chain is several walkers. They are recorded
 # one after another, in blocks of about a default run's length, which each of these counts divides.
 WALKERS, COSTLY_WALKERS, BLOCK_DRAWS = (16, 24, 36, 48), 4, 1008
-CROWD = (
-    3  # Trials keep walkers nearly independent, so this many times the fewest can share a block.
-)
+# Trials keep walkers nearly independent, so this many times the fewest can share a block.
+CROWD = 3
 SETTLING_TIMES = 1.5  # Autocorrelation times that walkers run for before they are recorded.
 STEP_SECONDS = 1e-4  # What a step of all the walkers costs, apart from the model.
 STICKY_START = np.log(10.0)  # A start whose W exceeds c by this much would hold the chain.

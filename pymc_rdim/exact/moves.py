@@ -7,6 +7,7 @@ min(1, π(y) / π(x) · exp(correction)); the correction is that of an involutio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -174,7 +175,7 @@ class LocalMove(Move):
         """The leapfrog steps in the longest trajectory."""
         return -int(-self.duration // self.step_size) if self.duration else 0
 
-    @property
+    @cached_property
     def lone_coordinates(self) -> Array:
         """Those that are in no set of sites."""
         in_sites = [c for sites in self.sites or () for c in sites.members.ravel()]

@@ -18,7 +18,7 @@ import scipy
 
 from pymc_rdim.budgets import DEFAULT_DRAWS
 from pymc_rdim.exact.chain import settling_cycles
-from pymc_rdim.exact.frames import Ellipsoid
+from pymc_rdim.exact.frames import Ellipsoid, log_standard_normal
 from pymc_rdim.exact.moves import LocalMove, Walkers
 from pymc_rdim.exact.target.posterior import Posterior
 from pymc_rdim.fit.envelope import Envelope
@@ -93,10 +93,11 @@ def bennett(forward: Array, backward: Array) -> Bridge:
         return scipy.special.expit([forward - z, z - backward])
 
     z = scipy.optimize.brentq(lambda z: np.subtract(*sides(z).sum(axis=1)), -2 * LOST, 2 * LOST)
-    overlap = sides(z)[0].sum()
+    terms = sides(z)
+    overlap = terms[0].sum()
     # The equation's noise, over its slope.
-    noise = np.sqrt(len(forward) * sides(z).var(axis=1, ddof=1).sum())
-    mcse = noise / (sides(z) * (1 - sides(z))).sum() if overlap >= LEAST_OVERLAP else np.inf
+    noise = np.sqrt(len(forward) * terms.var(axis=1, ddof=1).sum())
+    mcse = noise / (terms * (1 - terms)).sum() if overlap >= LEAST_OVERLAP else np.inf
     return Bridge(float(centre + z), float(mcse), float(overlap))
 
 
@@ -141,7 +142,7 @@ class _Ladder:
         return -0.5 * (self.frame.whiten(x - self.frame.mean) ** 2 + np.log(2 * np.pi))
 
     def log_q(self, x: Array) -> Array:
-        return self.normal_terms(x).sum(axis=1) - self.frame.log_volume
+        return log_standard_normal(self.frame.whiten(x - self.frame.mean)) - self.frame.log_volume
 
 
 @dataclass(frozen=True)
